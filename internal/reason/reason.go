@@ -1,0 +1,68 @@
+// Package reason lists why things happen. Logs, metrics, spans and the status all use these words,
+// so an operator can carry one from an alert to a log search.
+package reason
+
+// Reason is one of the constants below, which keeps it safe as a metric label.
+type Reason string
+
+// Why a backend changed state.
+const (
+	Starting      Reason = "starting"
+	ProbePassed   Reason = "probe_passed"
+	ProbeFailed   Reason = "probe_failed"
+	ProbeTimeout  Reason = "probe_timeout"
+	DialFailed    Reason = "dial_failed"
+	Silent        Reason = "silent"
+	Answered      Reason = "answered"
+	DrainOrdered  Reason = "drain_ordered"
+	DrainLifted   Reason = "drain_lifted"
+	BackendListed Reason = "backend_listed"
+)
+
+// Why a request went to another backend, a watch moved, or a client got GOAWAY.
+const (
+	Unsent            Reason = "unsent"
+	ShutdownRefusal   Reason = "shutdown_refusal"
+	ConnectionLost    Reason = "connection_lost"
+	ConnectionSilent  Reason = "connection_silent"
+	ConnectionRetired Reason = "connection_retired"
+	BackendReset      Reason = "backend_reset"
+	BackendEnded      Reason = "backend_ended"
+	BackendUnready    Reason = "backend_unready"
+	BackendSuspect    Reason = "backend_suspect"
+	BackendDead       Reason = "backend_dead"
+	BackendDrained    Reason = "backend_drained"
+	BackendRefused    Reason = "backend_refused"
+	VersionExpired    Reason = "version_expired"
+	BufferPressure    Reason = "buffer_pressure"
+	Unauthorized      Reason = "unauthorized"
+	Shutdown          Reason = "shutdown"
+)
+
+// Why a stream ended, where none of the above says it.
+const (
+	Completed     Reason = "completed"
+	ClientGone    Reason = "client_gone"
+	Timeout       Reason = "timeout"
+	NoBackend     Reason = "no_backend"
+	BadRequest    Reason = "bad_request"
+	BadResponse   Reason = "bad_response"
+	NoRoute       Reason = "no_route"
+	SourceDenied  Reason = "source_denied"
+	PolicyLimited Reason = "policy_limited"
+	PolicyRefused Reason = "policy_refused"
+	Forbidden     Reason = "forbidden"
+	OperatorEnded Reason = "operator_ended"
+)
+
+// Outcome is how a watch move turned out.
+type Outcome string
+
+const (
+	// Moved means that another attempt now feeds the client.
+	Moved Outcome = "moved"
+	// Stayed means that the move failed and the old stream goes on.
+	Stayed Outcome = "stayed"
+	// Ended means that the watch was ended cleanly instead.
+	Ended Outcome = "ended"
+)

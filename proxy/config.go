@@ -1,0 +1,119 @@
+package proxy
+
+import "time"
+
+// Config is everything that a Server does. It mirrors the configuration file key for key.
+// A zero field stands for the default that its comment names.
+type Config struct {
+	Listeners []Listener `mapstructure:"listeners"`
+	Clusters  []Cluster  `mapstructure:"clusters"`
+	Admin     Admin      `mapstructure:"admin"`
+	Limits    Limits     `mapstructure:"limits"`
+	Log       Log        `mapstructure:"log"`
+	AccessLog AccessLog  `mapstructure:"access_log"`
+	Telemetry Telemetry  `mapstructure:"telemetry"`
+	Reload    Reload     `mapstructure:"reload"`
+	Shutdown  Shutdown   `mapstructure:"shutdown"`
+}
+
+// Size is a number of bytes.
+type Size int64
+
+// Listener is one address that clients connect to. It needs either TLS or Cleartext.
+type Listener struct {
+	Address string `mapstructure:"address"`
+	// TLS is the serving certificate for every cluster that has none of its own.
+	TLS KeyPair `mapstructure:"tls"`
+	// Cleartext serves HTTP/1.1 and h2c with prior knowledge.
+	Cleartext bool `mapstructure:"cleartext"`
+	// Clusters names the only clusters served here; empty means all. A sole cluster takes every host name.
+	Clusters      []string      `mapstructure:"clusters"`
+	ProxyProtocol ProxyProtocol `mapstructure:"proxy_protocol"`
+	// TCPKeepalive applies to client sockets. Default: 15s, 5s, 6.
+	TCPKeepalive TCPKeepalive `mapstructure:"tcp_keepalive"`
+}
+
+// KeyPair names a PEM certificate chain and its key.
+type KeyPair struct {
+	CertFile string `mapstructure:"cert_file"`
+	KeyFile  string `mapstructure:"key_file"`
+}
+
+// ProxyProtocol accepts a PROXY header, version 1 or 2, from a layer-4 balancer.
+type ProxyProtocol struct {
+	// TrustedSources are the addresses and CIDR ranges that may send one; empty means nobody.
+	TrustedSources []string `mapstructure:"trusted_sources"`
+}
+
+// TCPKeepalive tunes the kernel's keepalive probes.
+type TCPKeepalive struct {
+	Idle     time.Duration `mapstructure:"idle"`
+	Interval time.Duration `mapstructure:"interval"`
+	Count    int           `mapstructure:"count"`
+}
+
+// Admin says where the kproxy command serves status and takes changes.
+type Admin struct {
+	// Address is read-only. Default: 127.0.0.1:9901.
+	Address string `mapstructure:"address"`
+	// Socket is a Unix socket that also takes changes; empty means none.
+	Socket string `mapstructure:"socket"`
+	// ExposeUsers serves what names a user on Address as well as on Socket.
+	ExposeUsers bool `mapstructure:"expose_users"`
+	// Profiling serves /debug/pprof/.
+	Profiling bool `mapstructure:"profiling"`
+}
+
+// Limits bound what clients can make the process hold.
+type Limits struct {
+	// BufferMemory is the budget for all buffered bytes. Default: 256MiB.
+	BufferMemory Size `mapstructure:"buffer_memory"`
+	// HeaderSize bounds one request's headers. Default: 1088KiB, just above the apiserver's own limit.
+	HeaderSize Size `mapstructure:"header_size"`
+	// HeaderTimeout bounds a TLS handshake and the arrival of one request's headers. Default: 10s.
+	HeaderTimeout time.Duration `mapstructure:"header_timeout"`
+	// StreamsPerConnection bounds the open streams of an HTTP/2 client connection. Default: 1000.
+	StreamsPerConnection int `mapstructure:"streams_per_connection"`
+	// ConnectionsPerListener bounds the open client connections of each listener. Default: 50000.
+	ConnectionsPerListener int `mapstructure:"connections_per_listener"`
+}
+
+// Log shapes the kproxy command's own log on standard error.
+type Log struct {
+	// Level is debug, info (default), warn or error.
+	Level string `mapstructure:"level"`
+	// Format is text (default) or json.
+	Format string `mapstructure:"format"`
+}
+
+// AccessLog writes one JSON line for each finished request.
+type AccessLog struct {
+	// Path is a file, or "-" for standard output; empty means no access log.
+	Path string `mapstructure:"path"`
+}
+
+// Telemetry sends metrics and traces by OTLP. The standard OTEL_* variables fill in what is left out.
+type Telemetry struct {
+	// OTLPEndpoint is the collector's URL.
+	OTLPEndpoint string `mapstructure:"otlp_endpoint"`
+	// OTLPProtocol is http/protobuf or grpc; empty leaves it to the environment, else http/protobuf.
+	OTLPProtocol string `mapstructure:"otlp_protocol"`
+	Metrics      bool   `mapstructure:"metrics"`
+	Traces       bool   `mapstructure:"traces"`
+}
+
+// Reload says when the kproxy command reads its file again, besides on request.
+type Reload struct {
+	// WatchFile reloads whenever the file's content changes.
+	WatchFile bool `mapstructure:"watch_file"`
+}
+
+// Shutdown times the kproxy command's stop.
+type Shutdown struct {
+	// Delay is how long /readyz fails before the listeners close. Default: none.
+	Delay time.Duration `mapstructure:"delay"`
+	// Timeout is how long requests and tunnels then have to finish. Default: 25s.
+	Timeout time.Duration `mapstructure:"timeout"`
+	// UpgradeTimeout is how long they have in a process that a new binary has replaced. Default: 15m.
+	UpgradeTimeout time.Duration `mapstructure:"upgrade_timeout"`
+}
