@@ -1,0 +1,132 @@
+package proxy
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+func (r *resolver) policies(key string, in []Policy, backends []Backend) []Policy {
+	var out []Policy
+	names, matches := map[string]string{}, map[string]string{}
+	for i, p := range in {
+		key := itemKey(key, i)
+		r.uniqueName(key, p.Name, names)
+		r.match(key+".match", &p.Match)
+		spelled := fmt.Sprintf("%q", p.Match)
+		if first, shadowed := matches[spelled]; shadowed {
+			r.failf(key+".match", "is the same as that of %q, and only the first match applies; merge the two policies", first)
+		} else if !p.DryRun {
+			matches[spelled] = p.Name
+		}
+		r.rate(key+".rate", &p.Rate)
+		r.quota(key+".in_flight", &p.InFlight)
+		r.quota(key+".watches", &p.Watches)
+		r.subset(key+".backends", &p.Backends, backends)
+		if p.Refuse && (p.Rate.PerSecond > 0 || p.InFlight.Max > 0 || p.Watches.Max > 0 || len(p.Backends.Labels) > 0) {
+			r.failf(key+".refuse", "leaves nothing to limit or direct; remove it, or remove rate, in_flight, watches and backends")
+		}
+		out = append(out, p)
+	}
+	return out
+}
+
+func (r *resolver) rate(key string, rate *Rate) {
+	switch {
+	case *rate == Rate{}:
+	case !(rate.PerSecond > 0 && rate.PerSecond <= math.MaxInt32): // written so that NaN fails
+		r.failf(key+".per_second", "missing or out of range; use a number above 0 and up to %d, such as 0.5 or 20", math.MaxInt32)
+	default:
+		r.count(key+".burst", &rate.Burst, int(math.Ceil(rate.PerSecond)), math.MaxInt32)
+		r.choice(key+".per", &rate.Per, "all", "user", "source")
+	}
+}
+
+func (r *resolver) quota(key string, q *Quota) {
+	switch {
+	case *q == Quota{}:
+	case q.Max == 0:
+		r.failf(key+".max", "missing; say how many may be open at once")
+	default:
+		r.count(key+".max", &q.Max, 0, math.MaxInt32)
+		r.choice(key+".per", &q.Per, "all", "user", "source")
+	}
+}
+
+func (r *resolver) subset(key string, s *Subset, backends []Backend) {
+	s.Labels = r.distinct(key+".labels", s.Labels, canonicalLabel)
+	selected := func(b Backend) bool {
+		return !slices.ContainsFunc(s.Labels, func(label string) bool { return !slices.Contains(b.Labels, label) })
+	}
+	if len(s.Labels) == 0 && s.Fallback {
+		r.failf(key+".labels", "missing, so there is nothing to fall back from; list the labels of the preferred backends")
+	} else if len(s.Labels) > 0 && !slices.ContainsFunc(backends, selected) {
+		r.failf(key+".labels", "no backend has all of %q; add them to the labels of a backend", s.Labels)
+	}
+}
+
+// match refuses patterns that no request can have, since a limit that never applies fails silently.
+func (r *resolver) match(key string, m *Match) {
+	// Case is folded only where Kubernetes allows nothing but lower case.
+	list := func(name string, patterns *[]string, fold bool, check func(text string) error) {
+		*patterns = r.distinct(key+"."+name, *patterns, func(pattern string) (string, error) {
+			if fold {
+				pattern = strings.ToLower(pattern)
+			}
+			return pattern, check(strings.TrimPrefix(pattern, "!"))
+		})
+	}
+	list("verbs", &m.Verbs, true, checkVerb)
+	list("api_groups", &m.APIGroups, true, shaped(`an API group; use one such as apps, without a version, or "" for the core group`, groupShape))
+	list("resources", &m.Resources, true, shaped("a resource; use its plural alone, such as pods, and put the rest under api_groups or subresources", resourceShape))
+	list("subresources", &m.Subresources, true, shaped(`a subresource; use one such as log, or "" for none`, wordShape))
+	list("namespaces", &m.Namespaces, true, shaped(`a namespace; use one such as kube-system, or "" for none`, wordShape))
+	list("non_resource_paths", &m.NonResourcePaths, false, shaped("a path; use one such as /metrics or /openapi/*, without a query", pathShape))
+	list("users", &m.Users, false, checkNotEmpty)
+	list("groups", &m.Groups, false, checkNotEmpty)
+	list("service_accounts", &m.ServiceAccounts, true, shaped("a service account; use namespace/name, such as monitoring/*", accountShape))
+	list("user_agents", &m.UserAgents, false, func(string) error { return nil })
+	if len(m.NonResourcePaths) > 0 && len(m.APIGroups)+len(m.Resources)+len(m.Subresources)+len(m.Namespaces) > 0 {
+		r.failf(key+".non_resource_paths", "no request has both such a path and an API group, resource or namespace; use two policies")
+	}
+}
+
+var (
+	groupShape    = regexp.MustCompile(`^[a-z0-9.*-]*$`)
+	resourceShape = regexp.MustCompile(`^[a-z0-9*-]+$`)
+	wordShape     = regexp.MustCompile(`^[a-z0-9*-]*$`)
+	pathShape     = regexp.MustCompile(`^[/*][^?]*$`)
+	accountShape  = regexp.MustCompile(`^(\*|[a-z0-9*-]+/[a-z0-9.*-]+)$`)
+)
+
+func shaped(what string, shape *regexp.Regexp) func(string) error {
+	return func(text string) error {
+		if !shape.MatchString(text) {
+			return fmt.Errorf("%q is not %s", text, what)
+		}
+		return nil
+	}
+}
+
+func checkNotEmpty(text string) error {
+	if text == "" {
+		return errors.New(`empty; give a name, or "*" for any`)
+	}
+	return nil
+}
+
+// policyVerbs holds the verbs of resource requests, then the methods that stand in for them on other paths.
+var policyVerbs = []string{
+	"get", "list", "watch", "create", "update", "patch", "delete", "deletecollection", "proxy",
+	"head", "post", "put", "options",
+}
+
+func checkVerb(verb string) error {
+	if !strings.Contains(verb, "*") && !slices.Contains(policyVerbs, verb) {
+		return fmt.Errorf("unknown verb %q; use one of %s", verb, strings.Join(policyVerbs, ", "))
+	}
+	return nil
+}
