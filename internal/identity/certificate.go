@@ -1,0 +1,177 @@
+package identity
+
+import (
+	"crypto/sha256"
+	"crypto/x509"
+	"encoding/asn1"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// maxVerdicts bounds the CAs that a connection remembers. It meets several when clusters share a host name.
+	maxVerdicts = 8
+	// refusalLife spares a bad certificate's every request a verification, yet soon admits one that was only early.
+	refusalLife = time.Second
+)
+
+// uidOID is the subject attribute in which Kubernetes keeps a user's UID.
+var uidOID = asn1.ObjectIdentifier{1, 3, 6, 1, 4, 1, 57683, 2}
+
+var (
+	errNoCertificate = errors.New("no client certificate was presented")
+	errNotConfigured = errors.New("kproxy is not configured to pass on client certificates for this cluster; " +
+		"use a token, or set the cluster's identity")
+	errNotLoaded = errors.New("kproxy cannot pass on client certificates until the files of the cluster's identity are loaded")
+)
+
+// Peer is the certificate chain of one client connection. It is safe for concurrent use.
+type Peer struct {
+	chain []*x509.Certificate
+
+	mu       sync.Mutex // makes concurrent requests share one verification
+	verdicts atomic.Pointer[[]*verdict]
+}
+
+// verdict is the result of verifying a chain against roots. It holds from one moment until another.
+type verdict struct {
+	roots       *x509.CertPool
+	from, until time.Time
+	user        *User
+	err         error
+}
+
+// NewPeer returns nil for an empty chain.
+func NewPeer(chain []*x509.Certificate) *Peer {
+	if len(chain) == 0 {
+		return nil
+	}
+	return &Peer{chain: chain}
+}
+
+// Certificate returns the user that p's certificate stands for at now. The error is meant for the client.
+func (a *Authenticator) Certificate(p *Peer, now time.Time) (*User, error) {
+	roots := a.opts.ClientCA.Get()
+	switch {
+	case p == nil:
+		return nil, errNoCertificate
+	case a.opts.ClientCA == nil || !a.hasCredential():
+		return nil, errNotConfigured
+	case roots == nil || a.opts.ProxyCert.Get() == nil && a.opts.ProxyToken.Get() == "":
+		// Nil roots would mean the system's, and without its own credential kproxy would be anonymous.
+		return nil, errNotLoaded
+	}
+	v := p.remembered(roots, now)
+	if v == nil {
+		v = p.verifyOnce(roots, now)
+	}
+	return v.user, v.err
+}
+
+func (p *Peer) remembered(roots *x509.CertPool, now time.Time) *verdict {
+	if verdicts := p.verdicts.Load(); verdicts != nil {
+		for _, v := range *verdicts {
+			if v.roots == roots && !now.Before(v.from) && !now.After(v.until) {
+				return v
+			}
+		}
+	}
+	return nil
+}
+
+func (p *Peer) verifyOnce(roots *x509.CertPool, now time.Time) *verdict {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if v := p.remembered(roots, now); v != nil {
+		return v
+	}
+	verdicts := []*verdict{verify(p.chain, roots, now)}
+	if old := p.verdicts.Load(); old != nil {
+		for _, v := range *old {
+			if v.roots != roots && len(verdicts) < maxVerdicts {
+				verdicts = append(verdicts, v)
+			}
+		}
+	}
+	p.verdicts.Store(&verdicts)
+	return verdicts[0]
+}
+
+func verify(presented []*x509.Certificate, roots *x509.CertPool, now time.Time) *verdict {
+	leaf := presented[0]
+	opts := x509.VerifyOptions{
+		Roots:         roots,
+		Intermediates: x509.NewCertPool(),
+		CurrentTime:   now,
+		KeyUsages:     []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
+	}
+	for _, cert := range presented[1:] {
+		opts.Intermediates.AddCert(cert)
+	}
+	var user *User
+	chains, err := leaf.Verify(opts)
+	if err == nil {
+		user, err = userOf(leaf)
+	}
+	if err != nil {
+		err = fmt.Errorf("the client certificate is not valid for this cluster: %w", err)
+		return &verdict{roots: roots, from: now.Add(-refusalLife), until: now.Add(refusalLife), err: err}
+	}
+
+	// When this chain runs out, the next verification finds any other that is still good.
+	v := &verdict{roots: roots, from: leaf.NotBefore, until: leaf.NotAfter, user: user}
+	for _, cert := range chains[0][1:] {
+		if cert.NotBefore.After(v.from) {
+			v.from = cert.NotBefore
+		}
+		if cert.NotAfter.Before(v.until) {
+			v.until = cert.NotAfter
+		}
+	}
+	return v
+}
+
+func userOf(leaf *x509.Certificate) (*User, error) {
+	digest := sha256.Sum256(leaf.Raw)
+	u := &User{
+		Name:         leaf.Subject.CommonName,
+		Groups:       slices.Clone(leaf.Subject.Organization),
+		credentialID: "X509SHA256=" + hex.EncodeToString(digest[:]),
+	}
+	if u.Name == "" {
+		return nil, errors.New("its subject has no common name")
+	}
+	for _, attribute := range leaf.Subject.Names {
+		if !attribute.Type.Equal(uidOID) {
+			continue
+		}
+		uid, _ := attribute.Value.(string)
+		if uid == "" || u.UID != "" {
+			return nil, errors.New("its subject has an empty or repeated UID")
+		}
+		u.UID = uid
+	}
+	for _, text := range append([]string{u.Name, u.UID}, u.Groups...) {
+		if !survivesHeader(text) {
+			return nil, fmt.Errorf("%.64q in its subject has a control character or outer space, which a header cannot carry", text)
+		}
+	}
+	if u.Name != anonymousUser && !slices.Contains(u.Groups, authenticatedGroup) && !slices.Contains(u.Groups, unauthenticatedGroup) {
+		u.Groups = append(u.Groups, authenticatedGroup)
+	}
+	return u, nil
+}
+
+// survivesHeader reports whether the apiserver would read value unchanged over either protocol.
+// HTTP/1.1 trims, and would turn " system:masters" into the real thing.
+func survivesHeader(value string) bool {
+	return strings.Trim(value, " ") == value && !strings.ContainsFunc(value, isControl)
+}
+
+func isControl(r rune) bool { return r < ' ' || r == 0x7f }
