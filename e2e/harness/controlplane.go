@@ -1,0 +1,215 @@
+package harness
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	rbacv1 "k8s.io/api/rbac/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// Options shape a control plane.
+type Options struct {
+	// APIServers is their number. Default: 2.
+	APIServers int
+	// Flags follow the kubeadm-like flags of every apiserver. Of a flag with one value, the last wins.
+	Flags []string
+	// Tokens are more static token users.
+	Tokens []TokenUser
+}
+
+// TokenUser is a line of the apiserver's token file.
+type TokenUser struct {
+	Token, Name string
+	Groups      []string
+}
+
+// ControlPlane is one etcd and its apiservers. No controller or scheduler runs.
+type ControlPlane struct {
+	// Dir is a scratch folder that Close removes. Assets holds the binaries.
+	Dir, Assets string
+	// Minor is the apiservers' version: 37 for v1.37.2.
+	Minor      int
+	PKI        *PKI
+	APIServers []*APIServer
+	// EtcdURL serves etcd's API, also as JSON, without TLS.
+	EtcdURL string
+
+	// Admin is the certificate in kubeadm's admin.conf: kubernetes-admin in kubeadm:cluster-admins.
+	Admin Credential
+	// AdminToken is the user "admin" in system:masters, whom priority and fairness exempts.
+	AdminToken Credential
+	// UserToken is the user "user" in the group "users", with no grants.
+	UserToken Credential
+
+	flags       []string
+	scratch     *scratch
+	etcd        *Process
+	kubeconfigs sync.Mutex
+}
+
+// StartControlPlane returns once every apiserver is ready. ctx bounds only the start.
+func StartControlPlane(ctx context.Context, o Options) (*ControlPlane, error) {
+	folder, err := newScratch()
+	if err != nil {
+		return nil, err
+	}
+	cp := &ControlPlane{
+		Dir:        folder.path,
+		AdminToken: Credential{Token: rand.Text()},
+		UserToken:  Credential{Token: rand.Text()},
+		flags:      slices.Concat(o.Flags, strings.Fields(os.Getenv("E2E_APISERVER_FLAGS"))),
+		scratch:    folder,
+	}
+	if err := cp.start(ctx, o); err != nil {
+		cp.Close()
+		return nil, err
+	}
+	return cp, nil
+}
+
+func (cp *ControlPlane) start(ctx context.Context, o Options) (err error) {
+	if cp.Assets, err = Assets(); err != nil {
+		return err
+	}
+	if cp.Minor, err = apiserverMinor(ctx, cp.Assets); err != nil {
+		return err
+	}
+	if cp.PKI, err = NewPKI(filepath.Join(cp.Dir, "pki")); err != nil {
+		return err
+	}
+	cp.Admin = cp.PKI.CA.User("kubernetes-admin", "kubeadm:cluster-admins")
+	if err := cp.writeTokens(o.Tokens); err != nil {
+		return err
+	}
+	for i := range cmp.Or(o.APIServers, 2) {
+		s := &APIServer{Name: "apiserver-" + strconv.Itoa(i+1), Endpoint: Endpoint{cp: cp}}
+		if err := freeAddresses(&s.Address, &s.etcdAddress); err != nil {
+			return err
+		}
+		cp.APIServers = append(cp.APIServers, s)
+	}
+	if err := cp.startEtcd(ctx); err != nil {
+		return fmt.Errorf("starting etcd: %w\n%s", err, lastLines(cp.EtcdLog(), 20))
+	}
+	if err := cp.Repair(ctx); err != nil {
+		return err
+	}
+	return cp.MakeAdmin(ctx, rbacv1.GroupKind, "kubeadm:cluster-admins")
+}
+
+func (cp *ControlPlane) writeTokens(more []TokenUser) error {
+	var lines strings.Builder
+	for _, u := range append([]TokenUser{
+		{cp.AdminToken.Token, "admin", []string{"system:masters"}},
+		{cp.UserToken.Token, "user", []string{"users"}},
+	}, more...) {
+		fmt.Fprintf(&lines, "%s,%s,%[2]s", u.Token, u.Name)
+		if len(u.Groups) > 0 {
+			fmt.Fprintf(&lines, `,"%s"`, strings.Join(u.Groups, ","))
+		}
+		lines.WriteByte('\n')
+	}
+	return os.WriteFile(cp.PKI.File("tokens.csv"), []byte(lines.String()), 0o600)
+}
+
+func (cp *ControlPlane) startEtcd(ctx context.Context) (err error) {
+	var client, peer string
+	if err := freeAddresses(&client, &peer); err != nil {
+		return err
+	}
+	cp.EtcdURL, peer = "http://"+client, "http://"+peer
+	listen := cp.EtcdURL
+	for _, s := range cp.APIServers {
+		listen += ",http://" + s.etcdAddress
+	}
+	args := []string{
+		"--data-dir=" + filepath.Join(cp.Dir, "etcd"),
+		"--listen-client-urls=" + listen, "--advertise-client-urls=" + cp.EtcdURL,
+		"--listen-peer-urls=" + peer, "--initial-advertise-peer-urls=" + peer, "--initial-cluster=default=" + peer,
+	}
+	// The flags differ between releases, and so do the output and exit status of --help.
+	etcd := filepath.Join(cp.Assets, "etcd")
+	help, _ := exec.CommandContext(ctx, etcd, "--help").CombinedOutput()
+	for _, flag := range []string{"--watch-progress-notify-interval", "--experimental-watch-progress-notify-interval"} {
+		if strings.Contains(string(help), "\n  "+flag) {
+			args = append(args, flag+"=5s") // as kubeadm sets it
+			break
+		}
+	}
+	if strings.Contains(string(help), "--unsafe-no-fsync") {
+		args = append(args, "--unsafe-no-fsync")
+	}
+	if cp.etcd, err = spawnLogged(exec.Command(etcd, args...), filepath.Join(cp.Dir, "etcd.log")); err != nil {
+		return err
+	}
+	return cp.etcd.await(ctx, func(ctx context.Context) error {
+		_, err := Get(ctx, http.DefaultClient, cp.EtcdURL+"/health")
+		return err
+	})
+}
+
+// MakeAdmin binds a subject of kind "User" or "Group" to cluster-admin, and waits until
+// every apiserver honours that. They must all be running.
+func (cp *ControlPlane) MakeAdmin(ctx context.Context, kind, name string) error {
+	_, err := cp.APIServers[0].Clientset(cp.AdminToken).RbacV1().ClusterRoleBindings().Create(ctx, &rbacv1.ClusterRoleBinding{
+		ObjectMeta: metav1.ObjectMeta{Name: "admin:" + kind + ":" + name},
+		RoleRef:    rbacv1.RoleRef{Kind: "ClusterRole", Name: "cluster-admin"},
+		Subjects:   []rbacv1.Subject{{Kind: kind, Name: name}},
+	}, metav1.CreateOptions{})
+	if err != nil && !apierrors.IsAlreadyExists(err) {
+		return err
+	}
+	for _, s := range cp.APIServers {
+		// One name serves as both user and group, so that either kind of binding matches.
+		client := s.HTTP1Client(cp.PKI.CA.User(name, name))
+		if err := Await(ctx, func(ctx context.Context) error {
+			_, err := Get(ctx, client, s.URL()+"/api/v1/namespaces/default")
+			return err
+		}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Repair undoes every fault, and returns once each apiserver is ready, with its original flags.
+func (cp *ControlPlane) Repair(ctx context.Context) error {
+	errs := make([]error, len(cp.APIServers))
+	var wg sync.WaitGroup
+	for i, s := range cp.APIServers {
+		wg.Go(func() { errs[i] = s.repair(ctx) })
+	}
+	wg.Wait()
+	return errors.Join(errs...)
+}
+
+// Endpoint returns an Endpoint for any address that leads to this control plane.
+func (cp *ControlPlane) Endpoint(address string) Endpoint { return Endpoint{address, cp} }
+
+// EtcdLog returns all that etcd has logged.
+func (cp *ControlPlane) EtcdLog() string { return readLog(filepath.Join(cp.Dir, "etcd.log")) }
+
+// Close kills every process and removes Dir.
+func (cp *ControlPlane) Close() {
+	for _, s := range cp.APIServers {
+		s.Kill()
+		_ = s.Reconnect() // A rule that stays goes with the namespace.
+	}
+	if cp.etcd != nil {
+		cp.etcd.Kill()
+	}
+	cp.scratch.remove()
+}
