@@ -26,6 +26,8 @@ Write a configuration with "kproxy init", try it with "kproxy check", and serve 
 		return fmt.Errorf("%w; see \"%s --help\"", err, cmd.CommandPath())
 	})
 	root.AddCommand(
+		newInitCommand(),
+		newValidateCommand(),
 		newVersionCommand(),
 	)
 	return root

@@ -1,0 +1,34 @@
+package main
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/kproxy/kproxy/internal/scaffold"
+)
+
+func newInitCommand() *cobra.Command {
+	var opts scaffold.Options
+	cmd := &cobra.Command{
+		Use:   "init --backend ADDRESS...",
+		Short: "Print a first configuration for a kubeadm, k3s or RKE2 node",
+		Long: `Init prints a commented configuration that uses the node's own certificates.
+It changes nothing, and works before those certificates exist.`,
+		Example: "  kproxy init --backend 10.0.0.11 10.0.0.12 10.0.0.13 > /etc/kproxy/kproxy.yaml",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			// Without the flag, a stray word such as "k3s" would be taken for a host.
+			if len(opts.Backends) > 0 {
+				opts.Backends = append(opts.Backends, args...)
+			}
+			return scaffold.Write(cmd.OutOrStdout(), opts)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringSliceVar(&opts.Backends, "backend", nil, "`address` of each apiserver; the port defaults to 6443")
+	flags.StringVar(&opts.Layout, "layout", "", "kubeadm, k3s or rke2 (default: the one found, else kubeadm)")
+	flags.StringVar(&opts.PKIDir, "pki-dir", "", "`folder` of the certificates (default: the layout's own)")
+	flags.StringVar(&opts.Listen, "listen", scaffold.DefaultListen, "`address` for clients")
+	flags.StringVar(&opts.Name, "name", scaffold.DefaultName, "the cluster's name in logs and metrics")
+	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("layout", cobra.FixedCompletions([]string{"kubeadm", "k3s", "rke2"}, cobra.ShellCompDirectiveNoFileComp)))
+	cobra.CheckErr(cmd.MarkFlagDirname("pki-dir"))
+	return cmd
+}

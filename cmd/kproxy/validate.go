@@ -1,0 +1,32 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kproxy/kproxy/internal/config"
+)
+
+func newValidateCommand() *cobra.Command {
+	var path string
+	var opts config.Options
+	cmd := &cobra.Command{
+		Use:   "validate --config FILE",
+		Short: "Report every problem in a configuration file",
+		Long: `Validate reads a configuration as "kproxy run" would, with KPROXY_* overrides, and opens the
+certificates, keys and tokens that it names. It contacts nobody: "kproxy check" does that.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if _, err := config.Load(path, opts); err != nil {
+				return err
+			}
+			_, err := fmt.Fprintf(cmd.OutOrStdout(), "%s is valid\n", path)
+			return err
+		},
+	}
+	cmd.Flags().StringVarP(&path, "config", "c", "", "configuration `file`: YAML, JSON or TOML")
+	cobra.CheckErr(cmd.MarkFlagRequired("config"))
+	cmd.Flags().BoolVar(&opts.AllowMissingKeys, "allow-missing-keys", false, "accept certificate, key and token files that do not exist yet")
+	return cmd
+}

@@ -1,0 +1,160 @@
+// Package document reads YAML, JSON and TOML into one kind of tree that remembers line numbers, within
+// limits on size, nesting and alias expansion. Scalars stay text: only the reader of a field knows
+// whether "no" or "1.10" is a word, a truth value or a number.
+package document
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"path/filepath"
+	"regexp"
+	"sort"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// Kind says which fields of a Node are set.
+type Kind uint8
+
+// The kinds of Node.
+const (
+	Null Kind = iota
+	Scalar
+	List
+	Map
+)
+
+func (k Kind) String() string {
+	return [...]string{"nothing", "a single value", "a list", "a mapping"}[k]
+}
+
+// Node is one value. YAML aliases share nodes, so a tree must not be changed.
+type Node struct {
+	Kind   Kind
+	Line   int
+	Text   string
+	Items  []*Node
+	Fields []Field // in the order written, with any repeated keys
+}
+
+// Field is one entry of a Map.
+type Field struct {
+	Key   string
+	Line  int
+	Value *Node
+}
+
+// Error is the reason why a file could not be read.
+type Error struct {
+	File    string
+	Line    int // 0 if the whole file is at fault
+	Message string
+}
+
+func (e *Error) Error() string {
+	if e.Line == 0 {
+		return Printable(e.File + ": " + e.Message)
+	}
+	return Printable(fmt.Sprintf("%s:%d: %s", e.File, e.Line, e.Message))
+}
+
+func errorAt(line int, format string, args ...any) *Error {
+	return &Error{Line: line, Message: fmt.Sprintf(format, args...)}
+}
+
+// Read returns the documents in r that are not empty. The extension of name picks the format, else the
+// content does. Any error is an *Error.
+func Read(name string, r io.Reader, limits Limits) ([]*Node, error) {
+	documents, err := read(name, r, limits)
+	if err != nil {
+		err.File = name
+		return nil, err
+	}
+	return documents, nil
+}
+
+var tomlStart = regexp.MustCompile(`\A(\s*#.*\n)*\s*(\[\[?[\w. ]+\]\]?\s*[#\n]|[\w.]+ *=)`)
+
+func read(name string, r io.Reader, limits Limits) ([]*Node, *Error) {
+	data, err := io.ReadAll(io.LimitReader(r, limits.Size+1))
+	if err != nil {
+		return nil, errorAt(0, "%v", err)
+	}
+	if int64(len(data)) > limits.Size {
+		return nil, errorAt(0, "larger than %d bytes; raise %s if that is intended", limits.Size, sizeVariable)
+	}
+	data, problem := plainText(data)
+	if problem != nil {
+		return nil, problem
+	}
+	switch extension := strings.ToLower(filepath.Ext(name)); {
+	case extension == ".json":
+		return readJSON(data, limits)
+	case extension == ".toml", extension != ".yaml" && extension != ".yml" && tomlStart.Match(data):
+		return readTOML(data, limits)
+	case bytes.HasPrefix(bytes.TrimSpace(data), []byte("{")):
+		// The YAML parser refuses some JSON: the escape \/, and objects that follow each other.
+		if documents, err := readJSON(data, limits); err == nil {
+			return documents, nil
+		}
+	}
+	return readYAML(data, limits)
+}
+
+// plainText undoes what editors and shells add: byte order marks, UTF-16, and other line ends.
+func plainText(data []byte) ([]byte, *Error) {
+	data, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	if err != nil {
+		return nil, errorAt(0, "%v; save the file as UTF-8", err)
+	}
+	data = bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n"))
+	data = bytes.ReplaceAll(data, []byte("\r"), []byte("\n"))
+	// Files joined with cat keep their marks.
+	data = bytes.ReplaceAll(data, []byte("\n\ufeff"), []byte("\n"))
+	number := 0
+	for line := range bytes.Lines(data) {
+		number++
+		if !utf8.Valid(line) || bytes.ContainsFunc(line, func(r rune) bool { return r < ' ' && r != '\t' && r != '\n' }) {
+			return nil, errorAt(number, "holds bytes that are not UTF-8 text; save the file as UTF-8")
+		}
+	}
+	return data, nil
+}
+
+// lineIndex holds the offset of each newline.
+type lineIndex []int
+
+func indexLines(data []byte) lineIndex {
+	var index lineIndex
+	for i, b := range data {
+		if b == '\n' {
+			index = append(index, i)
+		}
+	}
+	return index
+}
+
+func (l lineIndex) at(offset int) int { return sort.SearchInts(l, offset) + 1 }
+
+// Printable makes text from a file safe as one line on a terminal or in a comment: it escapes whatever
+// is not printable, and cuts the middle out of a very long text.
+func Printable(text string) string {
+	const keep = 600
+	if len(text) > 2*keep {
+		text = text[:keep] + "..." + text[len(text)-keep:]
+	}
+	var out strings.Builder
+	for _, r := range text {
+		if strconv.IsPrint(r) {
+			out.WriteRune(r)
+		} else {
+			out.WriteString(strings.Trim(strconv.QuoteRuneToASCII(r), "'"))
+		}
+	}
+	return out.String()
+}
