@@ -1,0 +1,102 @@
+package telemetry
+
+type metricKind uint8
+
+const (
+	counterKind metricKind = iota
+	gaugeKind
+	histogramKind
+)
+
+// metric is one family of series. Its name follows OpenTelemetry's conventions; the Prometheus exporter
+// derives its own from that and the unit, so kproxy.buffer.usage becomes kproxy_buffer_usage_bytes.
+type metric struct {
+	name, unit, help string
+	kind             metricKind
+	labels           []string
+}
+
+// catalog lists every metric, in the order of export.
+var catalog []*metric
+
+func define(kind metricKind, name, unit, help string, labels ...string) *metric {
+	m := &metric{name: "kproxy." + name, unit: unit, help: help, kind: kind, labels: labels}
+	catalog = append(catalog, m)
+	return m
+}
+
+var (
+	requestsMetric = define(counterKind, "requests", "{request}",
+		"Finished requests.", "cluster", "verb", "resource", "code", "responder")
+	incompleteMetric = define(counterKind, "incomplete_requests", "{request}",
+		"Requests that ended other than with a backend's whole answer.", "cluster", "reason")
+	proxyDurationMetric = define(histogramKind, "request.proxy.duration", "s",
+		"Time that a request spent in kproxy, not waiting for a backend. Long-running requests are left out.", "cluster")
+	backendDurationMetric = define(histogramKind, "request.backend.duration", "s",
+		"Time that a request waited for backends. Long-running requests are left out.", "cluster")
+	retriesMetric = define(counterKind, "retries", "{attempt}",
+		"Attempts after a request's first.", "cluster", "reason")
+	unknownOutcomesMetric = define(counterKind, "unknown_outcome_writes", "{request}",
+		"Writes that were sent to a backend and never answered.", "cluster")
+	goAwaysMetric = define(counterKind, "goaways", "{connection}",
+		"Client connections that were told to reconnect.", "cluster", "reason")
+	watchEventsMetric = define(counterKind, "watch.events", "{event}",
+		"Watch events handed to clients.", "cluster")
+	watchMovesMetric = define(counterKind, "watch.moves", "{move}",
+		"Tries at moving a watch to another stream.", "cluster", "reason", "outcome")
+
+	backendStateMetric = define(gaugeKind, "backend.state", "",
+		"1 for the state that the backend is in, 0 for the others.", "cluster", "backend", "state")
+	transitionsMetric = define(counterKind, "backend.transitions", "{transition}",
+		"Changes of a backend's state, by the state entered.", "cluster", "backend", "state", "reason")
+	backendWarningMetric = define(gaugeKind, "backend.misconfigured", "",
+		"1 while the status has a warning for the backend, such as a probe that gets 401.", "cluster", "backend")
+	roundTripMetric = define(gaugeKind, "backend.round_trip", "s",
+		"Round trip of HTTP/2 PINGs to the backend.", "cluster", "backend")
+	backendConnectionsMetric = define(gaugeKind, "backend.connections", "{connection}",
+		"Open connections to the backend.", "cluster", "backend")
+	backendStreamsMetric = define(gaugeKind, "backend.streams", "{stream}",
+		"Open streams on the backend.", "cluster", "backend", "kind")
+	failOpenMetric = define(gaugeKind, "cluster.fail_open", "",
+		"1 while no backend is healthy, so that requests go to the least bad.", "cluster")
+	discoveryStaleMetric = define(gaugeKind, "discovery.stale", "",
+		"1 while the last known backends stand in for a failed or empty answer.", "cluster")
+
+	policyMatchesMetric = define(counterKind, "policy.matches", "{request}",
+		"Requests that the policy matched.", "cluster", "policy")
+	policyRejectionsMetric = define(counterKind, "policy.rejections", "{request}",
+		"Requests that the policy turned away, or would have in a dry run.", "cluster", "policy", "reason", "dry_run")
+	policyStreamsMetric = define(gaugeKind, "policy.streams", "{stream}",
+		"Open streams that count against the policy.", "cluster", "policy", "kind")
+
+	readyMetric = define(gaugeKind, "ready", "",
+		"1 while /readyz passes.")
+	buildMetric = define(gaugeKind, "build.info", "",
+		"Always 1; the label has the version.", "version")
+	clientConnectionsMetric = define(gaugeKind, "client.connections", "{connection}",
+		"Open client connections.", "listener")
+	certificateExpiryMetric = define(gaugeKind, "certificate.expiry.timestamp", "s",
+		"When the loaded certificate expires.", "file")
+	certificateProblemMetric = define(gaugeKind, "certificate.load_failed", "",
+		"1 while the file's present content is not in use.", "file")
+	configMetric = define(gaugeKind, "config.info", "",
+		"Always 1; the label has the hash of the configuration in force.", "hash")
+	configLoadedMetric = define(gaugeKind, "config.loaded.timestamp", "s",
+		"When the configuration in force was loaded.")
+	reloadFailedMetric = define(gaugeKind, "config.reload_failed", "",
+		"1 if the latest reload was refused.")
+	reloadsMetric = define(counterKind, "config.reloads", "{reload}",
+		"Reloads of the configuration.", "result")
+	bufferUsageMetric = define(gaugeKind, "buffer.usage", "By",
+		"Bytes buffered for slow readers and for replays.")
+	bufferLimitMetric = define(gaugeKind, "buffer.limit", "By",
+		"The budget for buffered bytes.")
+	descriptorsMetric = define(gaugeKind, "file_descriptor.usage", "{file_descriptor}",
+		"Open file descriptors.")
+	descriptorLimitMetric = define(gaugeKind, "file_descriptor.limit", "{file_descriptor}",
+		"The limit on open file descriptors.")
+	droppedLinesMetric = define(counterKind, "access_log.dropped_lines", "{line}",
+		"Access log lines lost because the log was blocked or could not be written.")
+	exportFailuresMetric = define(counterKind, "otlp.export_failures", "{export}",
+		"Batches that the OTLP collector did not take.", "signal")
+)
