@@ -7,16 +7,16 @@ type Reason string
 
 // Why a backend changed state.
 const (
-	Starting      Reason = "starting"
-	ProbePassed   Reason = "probe_passed"
-	ProbeFailed   Reason = "probe_failed"
-	ProbeTimeout  Reason = "probe_timeout"
-	DialFailed    Reason = "dial_failed"
-	Silent        Reason = "silent"
-	Answered      Reason = "answered"
-	DrainOrdered  Reason = "drain_ordered"
-	DrainLifted   Reason = "drain_lifted"
-	BackendListed Reason = "backend_listed"
+	Starting        Reason = "starting"
+	ProbePassed     Reason = "probe_passed"
+	ProbeFailed     Reason = "probe_failed"
+	ProbeTimeout    Reason = "probe_timeout"
+	DialFailed      Reason = "dial_failed"
+	Silent          Reason = "silent"
+	Answered        Reason = "answered"
+	DrainOrdered    Reason = "drain_ordered"
+	DrainLifted     Reason = "drain_lifted"
+	BackendUnlisted Reason = "backend_unlisted"
 )
 
 // Why a request went to another backend, a watch moved, or a client got GOAWAY.

@@ -15,3 +15,21 @@ func (fs Fields) Get(name string) string {
 	}
 	return ""
 }
+
+// Size is the length of all names and values.
+func (fs Fields) Size() int {
+	size := 0
+	for i := range fs {
+		size += len(fs[i].Name) + len(fs[i].Value)
+	}
+	return size
+}
+
+// ConnectionSpecific reports whether a header describes one HTTP/1.1 hop (RFC 9113, section 8.2.2).
+func ConnectionSpecific(name string) bool {
+	switch name {
+	case "connection", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade":
+		return true
+	}
+	return false
+}

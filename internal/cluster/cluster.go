@@ -1,0 +1,197 @@
+// Package cluster is a set of apiservers that share one etcd, as it stands now: who is in it, what state each is in,
+// and where a request should go. One goroutine per cluster watches the pools, and tells the streams on a backend in
+// trouble to think again. What a stream then does is its own affair.
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/kproxy/kproxy/balancer"
+	"github.com/kproxy/kproxy/healthcheck"
+	"github.com/kproxy/kproxy/internal/h2"
+	"github.com/kproxy/kproxy/internal/inspect"
+	"github.com/kproxy/kproxy/internal/keyfile"
+	"github.com/kproxy/kproxy/internal/pool"
+	"github.com/kproxy/kproxy/internal/stream"
+	"github.com/kproxy/kproxy/internal/telemetry"
+)
+
+// Settings are replaced whole by a reload, and not changed once in use.
+type Settings struct {
+	Dialer   pool.Dialer
+	Policy   balancer.Policy
+	Patience pool.Patience
+
+	ProbePath                   string
+	ProbeInterval, ProbeTimeout time.Duration
+	ProbeToken                  *keyfile.Token
+	// ProbeFields goes with kproxy's own credential when there is no ProbeToken. Nil fields mean none.
+	ProbeFields func() stream.Fields
+	// MayRest slows the probes while the cluster has no traffic.
+	MayRest bool
+
+	GoAwayOnDeath bool
+}
+
+// Member is a backend as the configuration or discovery lists it.
+type Member struct {
+	Address string
+	Labels  []string
+	Drained bool
+}
+
+// Options are fixed for a cluster's life.
+type Options struct {
+	Name   string
+	Limits *h2.Limits
+	Meter  *telemetry.Cluster
+	Log    *slog.Logger
+	// OnJoin is called, and must not block, when a backend that may have restarted becomes healthy.
+	OnJoin func()
+}
+
+// Cluster is safe for concurrent use.
+type Cluster struct {
+	Options
+	settings atomic.Pointer[Settings]
+	backends atomic.Pointer[[]*Backend]
+	// Watches and short requests are balanced apart, so each has its own turns.
+	pickers [kindCount]balancer.Picker
+
+	plain, privileged *direct
+
+	lastRequest atomic.Int64                  // in Unix seconds
+	alarm       atomic.Pointer[chan struct{}] // set while probers rest
+
+	ctx     context.Context
+	stop    context.CancelFunc
+	running sync.WaitGroup
+	wake    chan struct{}
+
+	// Take mu before a backend's lock.
+	mu      sync.Mutex
+	history history
+}
+
+// New starts a cluster with no backends.
+func New(o Options, s *Settings) *Cluster {
+	c := &Cluster{Options: o, wake: make(chan struct{}, 1)}
+	c.ctx, c.stop = context.WithCancel(context.Background())
+	c.settings.Store(s)
+	c.backends.Store(new([]*Backend))
+	c.plain, c.privileged = newDirect(c, pool.Anonymous), newDirect(c, pool.Certificate)
+	c.running.Go(c.monitor)
+	return c
+}
+
+// Settings returns the settings in force.
+func (c *Cluster) Settings() *Settings { return c.settings.Load() }
+
+// Configure replaces the settings. Connections, streams and states stay.
+func (c *Cluster) Configure(s *Settings) { c.settings.Store(s) }
+
+// Backends returns a snapshot, which includes removed backends that still have streams.
+func (c *Cluster) Backends() []*Backend { return *c.backends.Load() }
+
+// SetMembers adds the backends that are new, and drains those that are no longer listed.
+func (c *Cluster) SetMembers(members []Member) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ctx.Err() != nil {
+		return
+	}
+	backends := slices.Clone(c.Backends())
+	listed := make(map[*Backend]bool, len(members))
+	for _, m := range members {
+		i := slices.IndexFunc(backends, func(b *Backend) bool { return b.Address == m.Address })
+		if i < 0 {
+			i, backends = len(backends), append(backends, c.newBackend(m))
+		}
+		listed[backends[i]] = true
+		backends[i].labels.Store(&m.Labels)
+		backends[i].update(func(b *Backend) { b.removed, b.drainedByConfig = false, m.Drained })
+	}
+	c.backends.Store(&backends)
+	for _, b := range backends {
+		if !listed[b] {
+			b.update(func(b *Backend) { b.removed = true })
+		}
+	}
+}
+
+// forget drops a removed backend once nothing is left on it.
+func (c *Cluster) forget(b *Backend) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if status := b.Status(); status.Removed && status.Streams == (inspect.Streams{}) {
+		backends := slices.DeleteFunc(slices.Clone(c.Backends()), func(other *Backend) bool { return other == b })
+		c.backends.Store(&backends)
+		b.stop()
+	}
+}
+
+// Find returns the listed backend with the given host:port, or nil.
+func (c *Cluster) Find(address string) *Backend {
+	for _, b := range c.Backends() {
+		if b.Address == address {
+			return b
+		}
+	}
+	return nil
+}
+
+// CheckDrain says why b should not be drained, or why it cannot be undrained.
+func (c *Cluster) CheckDrain(b *Backend, drained, force bool) error {
+	status := b.Status()
+	if !drained && status.State == healthcheck.Drained.String() && !status.DrainedByCommand {
+		return fmt.Errorf("cluster %s: the configuration keeps %s drained; change the file and reload", c.Name, b.Address)
+	}
+	if !drained || force || b.State() == healthcheck.Drained {
+		return nil
+	}
+	for _, other := range c.Backends() {
+		// With no healthy backend, one that still answers is all that the cluster has.
+		if other != b && (other.State() == healthcheck.Healthy || other.State() <= b.State()) {
+			return nil
+		}
+	}
+	if b.State() == healthcheck.Dead {
+		return nil
+	}
+	return fmt.Errorf("cluster %s: %s: %w", c.Name, b.Address, inspect.ErrLastHealthy)
+}
+
+// Answers reports whether some backend in use shows signs of life.
+func (c *Cluster) Answers() bool {
+	return slices.ContainsFunc(c.Backends(), func(b *Backend) bool {
+		v := b.view.Load()
+		return v.State <= healthcheck.Unready && v.probed
+	})
+}
+
+// Status describes the cluster and its backends.
+func (c *Cluster) Status() inspect.Cluster {
+	status := inspect.Cluster{Name: c.Name, Backends: []inspect.Backend{}, Transitions: c.history.snapshot()}
+	for _, b := range c.Backends() {
+		status.Backends = append(status.Backends, b.Status())
+	}
+	best := c.Best(nil)
+	status.FailOpen = best == healthcheck.Unready || best == healthcheck.Suspect
+	return status
+}
+
+// Close cuts whatever is left, and waits for the cluster's goroutines.
+func (c *Cluster) Close() {
+	c.mu.Lock()
+	c.stop()
+	c.mu.Unlock()
+	c.running.Wait()
+	c.plain.closeIdle()
+	c.privileged.closeIdle()
+}

@@ -1,0 +1,121 @@
+package cluster
+
+import (
+	"context"
+	"math/rand/v2"
+	"net/http"
+	"time"
+
+	"github.com/kproxy/kproxy/healthcheck"
+	"github.com/kproxy/kproxy/internal/pool"
+	"github.com/kproxy/kproxy/internal/stream"
+)
+
+// restingInterval is the time between the probes of a cluster that rests.
+const restingInterval = 10 * time.Second
+
+func (b *Backend) probeUntil(ctx context.Context) {
+	c := b.cluster
+	p := prober{cluster: c, plain: newDirect(c, pool.Anonymous), privileged: newDirect(c, pool.Certificate)}
+	defer p.plain.closeIdle()
+	defer p.privileged.closeIdle()
+	timer := time.NewTimer(0)
+	defer timer.Stop()
+	if c.Settings().MayRest {
+		timer.Reset(rand.N(time.Second))
+	}
+	for roused := c.roused(); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-timer.C:
+		case <-roused:
+		}
+		s, began := c.Settings(), time.Now()
+		b.takeProbe(healthcheck.Probe(ctx, &p, "https://"+b.Address+s.ProbePath, s.ProbeTimeout))
+		wait := s.ProbeInterval - time.Since(began)
+		if roused = c.roused(); roused != nil {
+			wait = max(wait, restingInterval/2+rand.N(restingInterval))
+		}
+		timer.Reset(wait)
+	}
+}
+
+func (b *Backend) takeProbe(result healthcheck.Result) {
+	if result.Outcome == healthcheck.Inconclusive {
+		return
+	}
+	warning, warned := "", false
+	if result.Outcome == healthcheck.Unauthorized {
+		warning = result.Evidence + "; set health.probe.token_file, or check that the apiserver trusts the proxy certificate"
+	}
+	b.update(func(b *Backend) {
+		b.tracker.Probed(result)
+		warned, b.warning, b.probed = b.warning != "", warning, true
+	})
+	if warning != "" && !warned {
+		b.cluster.Log.Warn("probe is not authorised", "backend", b.Address, "problem", warning)
+	}
+	// A probe neither proves life nor death. A pooled connection has to.
+	if result.Outcome > healthcheck.Unauthorized || b.view.Load().observed == healthcheck.Dead {
+		b.Pool.Warm()
+	}
+}
+
+// roused returns nil unless the cluster rests, and then a channel that closes when a request ends the rest.
+func (c *Cluster) roused() <-chan struct{} {
+	if !c.Settings().MayRest || c.inUse() {
+		return nil
+	}
+	alarm := make(chan struct{})
+	if !c.alarm.CompareAndSwap(nil, &alarm) {
+		if set := c.alarm.Load(); set != nil {
+			return *set
+		}
+		return nil
+	}
+	return alarm
+}
+
+// inUse reports whether a client's request has come lately, or a stream is open.
+func (c *Cluster) inUse() bool {
+	for _, b := range c.Backends() {
+		for kind := range b.streams {
+			if b.streams[kind].Load() > 0 {
+				return true
+			}
+		}
+	}
+	return time.Now().Unix()-c.lastRequest.Load() < int64(time.Minute.Seconds())
+}
+
+// Requested notes a client's request, which ends a rest.
+func (c *Cluster) Requested(now time.Time) {
+	if second := now.Unix(); c.lastRequest.Load() != second {
+		c.lastRequest.Store(second)
+		if alarm := c.alarm.Swap(nil); alarm != nil {
+			close(*alarm)
+		}
+	}
+}
+
+// prober adds the best credential that there is to a probe.
+type prober struct {
+	cluster           *Cluster
+	plain, privileged *direct
+}
+
+func (p *prober) RoundTrip(req *http.Request) (*http.Response, error) {
+	s := p.cluster.Settings()
+	transport, fields := p.plain, stream.Fields(nil)
+	if token := s.ProbeToken.Get(); token != "" {
+		fields = stream.Fields{{Name: "authorization", Value: "Bearer " + token}}
+	} else if fields = s.ProbeFields(); fields != nil {
+		transport = p.privileged
+	}
+	req = req.Clone(req.Context())
+	for _, f := range fields {
+		req.Header.Add(f.Name, f.Value)
+	}
+	return transport.RoundTrip(req)
+}

@@ -1,0 +1,165 @@
+package pool
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/kproxy/kproxy/internal/h2"
+	"github.com/kproxy/kproxy/internal/socket"
+	"github.com/kproxy/kproxy/internal/stream"
+)
+
+// Conn is one pooled connection, from before its dial until it has closed.
+type Conn struct {
+	pool   *Pool
+	lane   Lane
+	trust  Trust
+	client *h2.Client
+	dialed time.Time
+	cancel context.CancelFunc
+
+	sock     atomic.Pointer[socket.Conn]
+	retired  atomic.Bool
+	silent   atomic.Bool
+	cutByUs  atomic.Bool
+	doubted  time.Time // Tick only: when kproxy last was too busy to hear it
+	lastBusy time.Time // Tick only
+
+	// Guarded by pool.mu.
+	ready  bool
+	goAway time.Time
+}
+
+// Retired reports whether the connection takes no more streams, and waits for its last to leave.
+func (c *Conn) Retired() bool { return c.retired.Load() }
+
+// Silent reports whether the connection has left a PING unanswered for too long.
+func (c *Conn) Silent() bool { return c.silent.Load() }
+
+func (p *Pool) dialLocked(lane Lane) *Conn {
+	if p.closed || len(p.conns) >= maxConns {
+		return nil
+	}
+	now := time.Now()
+	if len(p.conns) == 0 && !p.silent {
+		p.quietSince = now
+	}
+	dialer := p.owner.Dialer()
+	c := &Conn{pool: p, lane: lane, trust: dialer.Trust(lane), dialed: latest(now, p.lanes[lane].nextDial), lastBusy: now}
+	c.client = h2.NewClient(p.limits, p.streamLimit, c)
+	p.conns = append(p.conns, c)
+	var ctx context.Context
+	ctx, c.cancel = context.WithCancel(context.Background())
+	p.running.Go(func() {
+		defer c.cancel()
+		p.owner.Dialling()
+		c.run(ctx, dialer)
+	})
+	return c
+}
+
+func (c *Conn) run(ctx context.Context, dialer *Dialer) {
+	if wait := time.Until(c.dialed); wait > 0 {
+		select {
+		case <-time.After(wait):
+		case <-ctx.Done():
+		}
+	}
+	p := c.pool
+	sock, err := dialer.connect(ctx, p.address)
+	if err == nil {
+		c.sock.Store(sock)
+		// Without it, PINGs still find the same failure.
+		_ = dialer.Keepalive.LimitUnacknowledged(sock.Conn)
+		conn, failure := dialer.handshake(ctx, sock, p.address, c.trust, "h2")
+		if err = failure; err == nil {
+			c.ended(c.client.Run(sock, conn))
+			return
+		}
+	}
+	// The owner hears first, so that the waiting requests are not sent straight back here.
+	c.ended(err)
+	c.client.Fail(err)
+}
+
+// ended takes the connection out of the pool, and finds out whether the backend went with it.
+func (c *Conn) ended(err error) {
+	p := c.pool
+	p.mu.Lock()
+	p.conns = slices.DeleteFunc(slices.Clone(p.conns), func(other *Conn) bool { return other == c })
+	p.latest[c.lane].CompareAndSwap(c, nil)
+	refused := !c.goAway.IsZero()
+	if refused {
+		p.lanes[c.lane].retired--
+	}
+	wasReady := c.ready
+	othersAnswer := slices.ContainsFunc(p.conns, func(other *Conn) bool { return other.ready })
+	var dialErr error
+	switch {
+	case c.cutByUs.Load() || socket.Exhausted(err):
+		err = nil
+	case !wasReady && err != nil:
+		p.dialErr, dialErr = err, err
+	case othersAnswer:
+	case p.dialErr != nil:
+		dialErr = p.dialErr
+	case err != nil:
+		p.warmLocked()
+	}
+	p.mu.Unlock()
+
+	var panicked *h2.PanicError
+	if wasReady && err != nil || errors.As(err, &panicked) {
+		p.owner.ConnectionFailed(err)
+	}
+	if dialErr != nil {
+		p.owner.DialFailed(dialErr, othersAnswer)
+	}
+}
+
+// OnReady implements h2.Observer.
+func (c *Conn) OnReady(streamLimit int) {
+	p := c.pool
+	p.mu.Lock()
+	c.ready, p.dialErr, p.silent, p.quietSince = true, nil, false, time.Now()
+	p.streamLimit = max(streamLimit, 1)
+	p.mu.Unlock()
+	p.owner.Connected()
+}
+
+// OnGoAway implements h2.Observer. It says nothing about the backend's health.
+func (c *Conn) OnGoAway() {
+	c.retired.Store(true)
+	p := c.pool
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if c.goAway.IsZero() {
+		c.goAway = time.Now()
+		p.lanes[c.lane].retired++
+		if c.lane >= Unproven {
+			p.lanes[c.lane].nextDial = c.dialed.Add(redialGap)
+		}
+	}
+}
+
+func (c *Conn) retire() {
+	c.retired.Store(true)
+	c.client.Retire()
+}
+
+func (c *Conn) close(cause stream.Cause) {
+	c.cutByUs.Store(true)
+	c.retired.Store(true)
+	c.client.Close(cause)
+	c.cancel()
+}
+
+func latest(a, b time.Time) time.Time {
+	if b.After(a) {
+		return b
+	}
+	return a
+}

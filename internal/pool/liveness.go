@@ -1,0 +1,147 @@
+package pool
+
+import (
+	"time"
+
+	"github.com/kproxy/kproxy/internal/h2"
+	"github.com/kproxy/kproxy/internal/stream"
+)
+
+const (
+	// pingAfter is the silence after which any connection is asked for a sign of life.
+	pingAfter = 5 * time.Second
+	// A connection without streams closes after spareIdle, or after lastIdle if it is the first of its lane.
+	// Both are below the apiserver's own 90 s.
+	spareIdle = 10 * time.Second
+	lastIdle  = 60 * time.Second
+	// requestTimeout is the apiserver's. Only open-ended streams outlast it.
+	requestTimeout = 60 * time.Second
+)
+
+// Patience is how much silence is put up with.
+type Patience struct{ SuspectAfter, DeadAfter time.Duration }
+
+// Report is what one Tick found.
+type Report struct {
+	// Silence is how long no connection has yielded a byte, although asked.
+	Silence time.Duration
+	// Patience is the caller's, stretched for a distant backend.
+	Patience Patience
+	Conns    int
+	// Ailing means that some retired or silent connection still has streams.
+	Ailing bool
+}
+
+// Tick pings, pauses, retires and closes connections as is due. One goroutine calls it, at least eight times
+// in SuspectAfter. Time before awakeSince, when kproxy itself was not running, is not silence.
+func (p *Pool) Tick(now, awakeSince time.Time, patience Patience) Report {
+	conns := p.snapshot()
+	_, roundTrip := p.Stats()
+	patience = Patience{max(patience.SuspectAfter, 4*roundTrip), max(patience.DeadAfter, 4*roundTrip)}
+	report := Report{Patience: patience, Conns: len(conns)}
+
+	dialer := p.owner.Dialer()
+	var seen [laneCount]bool
+	var heartbeat *Conn
+	var heard time.Time
+	roundTrip = 0
+	for _, c := range conns {
+		state := c.client.Tick()
+		connHeard := c.checkSilence(now, awakeSince, state, patience)
+		if state.Ready && (heartbeat == nil || connHeard.After(heard)) {
+			heartbeat, roundTrip = c, state.RoundTrip
+		}
+		heard = latest(heard, connHeard)
+		c.checkUse(now, state, dialer, !seen[c.lane])
+		seen[c.lane] = seen[c.lane] || !c.Retired()
+		report.Ailing = report.Ailing || state.Streams > 0 && (c.Retired() || c.Silent())
+	}
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if roundTrip > 0 {
+		p.roundTrip = roundTrip
+	}
+	p.evictRetiredLocked(now)
+	if p.quietSince = latest(p.quietSince, heard); !p.silent {
+		p.quietSince = latest(p.quietSince, awakeSince)
+		if len(conns) == 0 {
+			p.quietSince = now
+		}
+	}
+	report.Silence = now.Sub(p.quietSince)
+	p.silent = report.Silence >= patience.SuspectAfter
+	switch {
+	case report.Silence >= patience.SuspectAfter/2:
+		for _, c := range conns {
+			c.client.Ping()
+		}
+	case report.Silence >= patience.SuspectAfter*3/16 && heartbeat != nil:
+		// A little under a quarter, so that the answer's own delay does not cost a whole tick.
+		heartbeat.client.Ping()
+	}
+	return report
+}
+
+// checkSilence returns when the connection last gave a sign of life, or could not have been heard.
+func (c *Conn) checkSilence(now, awakeSince time.Time, state h2.ClientState, patience Patience) (heard time.Time) {
+	asked := state.PingSent
+	if !state.Ready {
+		asked = c.dialed
+	}
+	sock := c.sock.Load()
+	if sock != nil {
+		heard = sock.Heard()
+		if !asked.IsZero() && (state.Starved || sock.Unread()) {
+			c.doubted = now
+		}
+	}
+	heard = latest(heard, c.doubted)
+	var silence time.Duration
+	if !asked.IsZero() {
+		silence = now.Sub(latest(latest(asked, heard), awakeSince))
+	} else if now.Sub(heard) >= pingAfter {
+		c.client.Ping()
+	}
+	if silence >= patience.DeadAfter {
+		c.close(stream.Silent)
+	} else if silent := silence >= patience.SuspectAfter; c.silent.Swap(silent) != silent {
+		c.client.SetPaused(silent)
+	}
+	return heard
+}
+
+// checkUse retires a connection that is not needed, or was made with keys that have since been replaced.
+func (c *Conn) checkUse(now time.Time, state h2.ClientState, dialer *Dialer, firstOfLane bool) {
+	if state.Used {
+		c.lastBusy = now
+	}
+	idle := now.Sub(c.lastBusy)
+	unneeded := idle >= lastIdle || idle >= spareIdle && !firstOfLane
+	if !c.Retired() && (state.Retired || state.Ready && unneeded || c.trust != dialer.Trust(c.lane)) {
+		c.retire()
+	}
+}
+
+// evictRetiredLocked makes room in a lane that is at its limit, at the cost of the open-ended streams that could
+// not move off its oldest connection.
+func (p *Pool) evictRetiredLocked(now time.Time) {
+	for lane, state := range p.lanes {
+		if state.retired < maxRetired[lane] {
+			continue
+		}
+		for _, c := range p.conns {
+			if c.lane == Lane(lane) && !c.goAway.IsZero() && now.Sub(c.goAway) > requestTimeout {
+				c.close(stream.Cut)
+				break
+			}
+		}
+	}
+}
+
+// GiveBack returns the requests that wait for a backend that has fallen silent, so that they can go elsewhere.
+func (p *Pool) GiveBack() {
+	for _, c := range p.snapshot() {
+		c.client.GiveBack()
+	}
+}

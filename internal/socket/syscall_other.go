@@ -1,0 +1,26 @@
+//go:build !linux
+
+package socket
+
+import (
+	"errors"
+	"syscall"
+	"time"
+)
+
+func readNow(fd uintptr, p []byte) (int, syscall.Errno) { return transfer(syscall.Read, fd, p) }
+
+func writeNow(fd uintptr, p []byte) (int, syscall.Errno) { return transfer(syscall.Write, fd, p) }
+
+func transfer(call func(int, []byte) (int, error), fd uintptr, p []byte) (int, syscall.Errno) {
+	for {
+		n, err := call(int(fd), p)
+		var errno syscall.Errno
+		if !errors.As(err, &errno) || errno != syscall.EINTR {
+			return n, errno
+		}
+	}
+}
+
+// setUserTimeout has no equivalent here. PINGs find the same failure.
+func setUserTimeout(uintptr, time.Duration) error { return nil }
