@@ -1,0 +1,204 @@
+package policy
+
+import (
+	"fmt"
+	"hash/maphash"
+	"log/slog"
+	"net/http"
+	"sync/atomic"
+	"time"
+
+	"github.com/kproxy/kproxy/internal/kube"
+)
+
+const (
+	// logInterval is the least time between two log lines of one rule.
+	logInterval = 10 * time.Second
+	// maxRetryAfter, in seconds, keeps clients from sleeping through a reload that lifts their limit.
+	maxRetryAfter = 60
+)
+
+// enforcer applies one rule to the requests that it matches.
+type enforcer struct {
+	Rule
+	*state
+	selectsUsers bool
+	pace         pace
+	log          *slog.Logger
+
+	// Prepared once, since floods are when they are needed.
+	refusal, nameUnknown, overRate, overInFlight, overWatches denial
+}
+
+// state is what a rule keeps across reloads. It holds none of the rule's settings.
+type state struct {
+	matched, limited, refused atomic.Uint64
+	// tentative counts callers who may not be the rule's users, so that they use up nothing of theirs.
+	certain, tentative gauges
+
+	sharedBucket bucket
+	// Anyone can make tokens up, so those without a name cannot crowd out users and addresses.
+	buckets, tokenBuckets lazy[bucketTable]
+
+	clock clock
+	// quietUntil is the time on clock before which nothing more is logged.
+	quietUntil atomic.Int64
+}
+
+type gauges struct{ requests, watches gauge }
+
+// denial is an answer in place of the apiserver's. The zero value denies nothing.
+type denial struct {
+	code       int
+	message    string
+	retryAfter int
+}
+
+func newEnforcer(rule Rule, inherited *state, log *slog.Logger) *enforcer {
+	if inherited == nil {
+		inherited = &state{clock: clock{time.Now()}}
+	}
+	tooMany := func(what string, per Per) denial {
+		if per == PerUser || per == PerSource {
+			what += " for each " + string(per)
+		}
+		return denial{http.StatusTooManyRequests, fmt.Sprintf("kproxy policy %q %s; try again later", rule.Name, what), 1}
+	}
+	return &enforcer{
+		Rule:         rule,
+		state:        inherited,
+		selectsUsers: rule.Match.selectsUsers(),
+		pace:         newPace(rule.Rate),
+		log:          log,
+
+		refusal:      denial{code: http.StatusForbidden, message: fmt.Sprintf("kproxy policy %q refuses this request", rule.Name)},
+		nameUnknown:  tooMany("may refuse this request, and no apiserver has yet said whose token it carries", PerAll),
+		overRate:     tooMany(fmt.Sprintf("limits requests to %g a second", rule.Rate.PerSecond), rule.Rate.Per),
+		overInFlight: tooMany(fmt.Sprintf("limits requests in flight to %d", rule.InFlight.Max), rule.InFlight.Per),
+		overWatches:  tooMany(fmt.Sprintf("limits open watches to %d", rule.Watches.Max), rule.Watches.Per),
+	}
+}
+
+// limits reports whether the rule has a limit for this kind of request.
+func (e *enforcer) limits(r *kube.Request) bool {
+	return e.Rate.PerSecond > 0 || e.Watches.Max > 0 && r.IsWatch() || e.InFlight.Max > 0 && !r.LongRunning()
+}
+
+// apply counts a request, and either denies it or gives it its place among the open ones, if it needs one.
+// Tentative means that the rule matches only if the caller turns out to be one of its users;
+// inDoubt, that the same went for an earlier rule.
+func (e *enforcer) apply(r *kube.Request, c *Caller, tentative, inDoubt bool) (place *slot, denied denial) {
+	e.matched.Add(1)
+	switch {
+	case !e.Refuse:
+		place, denied = e.charge(r, c, tentative)
+	case tentative || inDoubt:
+		denied = e.nameUnknown
+	default:
+		denied = e.refusal
+	}
+	if denied.code != 0 {
+		e.report(r, c, denied)
+	}
+	return place, denied
+}
+
+// charge tries the quota before the rate, because only a place can be given back.
+func (e *enforcer) charge(r *kube.Request, c *Caller, tentative bool) (*slot, denial) {
+	open := &e.certain
+	if tentative {
+		open = &e.tentative
+	}
+	var place *slot
+	switch {
+	case r.IsWatch():
+		if place = open.watches.enter(keyOf(c, e.Watches.Per, tentative), e.Watches.Max); place == nil {
+			return nil, e.overWatches
+		}
+	case !r.LongRunning():
+		if place = open.requests.enter(keyOf(c, e.InFlight.Per, tentative), e.InFlight.Max); place == nil {
+			return nil, e.overInFlight
+		}
+	}
+	if e.Rate.PerSecond == 0 {
+		return place, denial{}
+	}
+	var wait time.Duration
+	switch k := keyOf(c, e.Rate.Per, tentative); {
+	case k == everyone:
+		wait = e.sharedBucket.take(e.pace, e.clock)
+	case tentative || e.Rate.Per == PerUser && !c.Known:
+		wait = e.tokenBuckets.get().take(k, e.pace, e.clock)
+	default:
+		wait = e.buckets.get().take(k, e.pace, e.clock)
+	}
+	if wait == 0 {
+		return place, denial{}
+	}
+	place.leave()
+	denied := e.overRate
+	denied.retryAfter = int(min((wait+time.Second-1)/time.Second, maxRetryAfter))
+	return nil, denied
+}
+
+// report counts a denial, and logs it unless another was logged lately.
+func (e *enforcer) report(r *kube.Request, c *Caller, denied denial) {
+	counter := &e.limited
+	if denied.code == http.StatusForbidden {
+		counter = &e.refused
+	}
+	total := counter.Add(1)
+
+	now, quietUntil := e.clock.now(), e.quietUntil.Load()
+	if int64(now) < quietUntil || !e.quietUntil.CompareAndSwap(quietUntil, int64(now+logInterval)) {
+		return
+	}
+	message := "policy denied a request"
+	if e.DryRun {
+		message = "policy would have denied a request"
+	}
+	e.log.Info(message, "policy", e.Name, "code", denied.code, "cause", denied.message, "total", total,
+		"user", clip(c.User), "source", c.Source.String(), "user_agent", clip(c.UserAgent),
+		"verb", clip(r.Verb), "path", clip(r.Path))
+}
+
+// clip bounds the share of a log line that a client chooses.
+func clip(text string) string {
+	const longest = 256
+	return text[:min(len(text), longest)]
+}
+
+// key stands for those who share a limit. It is a seeded hash, so that state has a fixed size for
+// each caller and nobody can aim at another's entry.
+type key uint64
+
+const everyone key = 0
+
+var keySeed = maphash.MakeSeed()
+
+func keyOf(c *Caller, per Per, tentative bool) key {
+	var hash uint64
+	switch {
+	case tentative || per == PerUser && !c.Known:
+		hash = maphash.Bytes(keySeed, c.TokenKey[:])
+	case per == PerUser:
+		hash = maphash.String(keySeed, c.User)
+	case per == PerSource:
+		address := c.Source.As16()
+		hash = maphash.Bytes(keySeed, address[:])
+	default:
+		return everyone
+	}
+	return key(max(hash, 1))
+}
+
+// lazy is a T that takes no memory until it is first needed.
+type lazy[T any] struct{ pointer atomic.Pointer[T] }
+
+func (l *lazy[T]) get() *T {
+	if p := l.pointer.Load(); p != nil {
+		return p
+	}
+	l.pointer.CompareAndSwap(nil, new(T))
+	return l.pointer.Load()
+}
