@@ -28,6 +28,12 @@ Write a configuration with "kproxy init", try it with "kproxy check", and serve 
 	root.AddCommand(
 		newInitCommand(),
 		newValidateCommand(),
+		newStatusCommand(),
+		newTopCommand(),
+		newStreamsCommand(),
+		newReloadCommand(),
+		newDrainCommand(),
+		newUndrainCommand(),
 		newVersionCommand(),
 	)
 	return root

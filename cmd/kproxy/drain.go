@@ -1,0 +1,63 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kproxy/kproxy/internal/admin"
+	"github.com/kproxy/kproxy/internal/console"
+	"github.com/kproxy/kproxy/internal/hostname"
+)
+
+const backendArgument = "the address of a backend, such as 10.0.0.11:6443"
+
+func newDrainCommand() *cobra.Command {
+	var o console.DrainOptions
+	cmd := &cobra.Command{
+		Use:   "drain BACKEND",
+		Short: "Take an apiserver out of service",
+		Long: `Drain stops new requests to a backend and moves its watches. Requests, logs and exec sessions finish
+where they are; drain shows them by user. With --wait it exits 0 only when nothing is left.
+
+It acts on one kproxy, so drain on every replica. The drain lasts until "kproxy undrain" or a restart;
+"drained: true" in the configuration makes it permanent. It needs admin.socket.`,
+		Example: "  kproxy drain 10.0.0.11:6443 --wait",
+		Args:    oneArgument(backendArgument),
+	}
+	callProxy(cmd, makesChanges, func(ctx context.Context, client *admin.Client, args []string) (err error) {
+		if o.Timeout < 0 || cmd.Flags().Changed("timeout") && !o.Wait {
+			return errors.New("--timeout needs --wait, and must not be negative")
+		}
+		if o.Backend, err = hostname.Backend(args[0]); err != nil {
+			return err
+		}
+		return console.Drain(ctx, cmd.OutOrStdout(), client, o)
+	})
+	cmd.Flags().StringVar(&o.Cluster, "cluster", "", "only in the cluster of this `name` (default: every cluster that has the backend)")
+	cmd.Flags().BoolVar(&o.Wait, "wait", false, "wait until nothing is left on the backend")
+	cmd.Flags().DurationVar(&o.Timeout, "timeout", 5*time.Minute, "fail after waiting this long; 0 waits for ever")
+	cmd.Flags().BoolVar(&o.Force, "force", false, "drain even the last healthy backend")
+	return cmd
+}
+
+func newUndrainCommand() *cobra.Command {
+	var cluster string
+	cmd := &cobra.Command{
+		Use:   "undrain BACKEND",
+		Short: "Put a drained apiserver back in service",
+		Long:  `Undrain lifts a "kproxy drain". The backend gets requests again once it is healthy. It needs admin.socket.`,
+		Args:  oneArgument(backendArgument),
+	}
+	callProxy(cmd, makesChanges, func(ctx context.Context, client *admin.Client, args []string) error {
+		backend, err := hostname.Backend(args[0])
+		if err != nil {
+			return err
+		}
+		return console.Undrain(ctx, cmd.OutOrStdout(), client, cluster, backend)
+	})
+	cmd.Flags().StringVar(&cluster, "cluster", "", "only in the cluster of this `name` (default: every cluster that has the backend)")
+	return cmd
+}

@@ -1,0 +1,46 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kproxy/kproxy/internal/admin"
+	"github.com/kproxy/kproxy/internal/console"
+)
+
+func newTopCommand() *cobra.Command {
+	o := console.TopOptions{By: "caller", Sort: "requests"}
+	output := "table"
+	cmd := &cobra.Command{
+		Use:   "top",
+		Short: "Show who is loading the apiservers now",
+		Long: `Top shows the load of the last few seconds by caller: a user, a source address and a User-Agent.
+On a terminal it updates until interrupted. Anywhere else it measures for one interval and prints once.`,
+		Example: "  kproxy top --by user --sort bytes",
+		Args:    cobra.NoArgs,
+	}
+	callProxy(cmd, onlyReads, func(ctx context.Context, client *admin.Client, _ []string) error {
+		if o.Interval < 100*time.Millisecond || o.Interval > 30*time.Second {
+			return errors.New("--interval must be between 100ms and 30s")
+		}
+		if o.Limit < 0 {
+			return errors.New("--limit must not be negative; 0 shows every row")
+		}
+		if err := checkCluster(ctx, client, o.Cluster); err != nil {
+			return err
+		}
+		o.JSON = output == "json"
+		return console.Top(ctx, cmd.OutOrStdout(), client, o)
+	})
+	cmd.Flags().StringVar(&o.Cluster, "cluster", "", "only the cluster of this `name`")
+	cmd.Flags().IntVar(&o.Limit, "limit", 30, "show this many rows; 0 shows all")
+	cmd.Flags().DurationVar(&o.Interval, "interval", 2*time.Second, "time between updates")
+	cmd.Flags().BoolVar(&o.Once, "once", false, "print once, also on a terminal")
+	choiceFlag(cmd, &o.By, "by", "", "one row for each", console.TopGroupings()...)
+	choiceFlag(cmd, &o.Sort, "sort", "", "order by", console.TopMeasures()...)
+	choiceFlag(cmd, &output, "output", "o", "format", "table", "json")
+	return cmd
+}
