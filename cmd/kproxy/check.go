@@ -1,0 +1,47 @@
+package main
+
+import (
+	"errors"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kproxy/kproxy/internal/config"
+	"github.com/kproxy/kproxy/internal/doctor"
+)
+
+func newCheckCommand() *cobra.Command {
+	var path string
+	var opts doctor.Options
+	cmd := &cobra.Command{
+		Use:   "check --config FILE",
+		Short: "Try a configuration against its apiservers",
+		Long: `Check tries each backend's address, certificate, HTTP/2, version and readiness, whether it trusts
+kproxy, and whether all backends belong to one cluster. It also looks for certificates that expire
+within 30 days, and for a low limit on descriptors. It names a remedy for each problem, and exits
+non-zero if there is any. It changes nothing, and kproxy need not be running.
+
+With --kubeconfig it also goes through the kproxy that runs on this machine, as that user: who am I,
+a watch and an upgrade.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if opts.Timeout <= 0 {
+				return errors.New("--timeout must be positive")
+			}
+			if opts.Context != "" && opts.Kubeconfig == "" {
+				return errors.New("--context needs --kubeconfig")
+			}
+			cfg, err := config.Load(path, config.Options{})
+			if err != nil {
+				return err
+			}
+			return doctor.Run(cmd.Context(), cfg, opts, cmd.OutOrStdout())
+		},
+	}
+	cmd.Flags().StringVarP(&path, "config", "c", "", "configuration `file`: YAML, JSON or TOML")
+	cobra.CheckErr(cmd.MarkFlagRequired("config"))
+	cmd.Flags().StringVar(&opts.Kubeconfig, "kubeconfig", "", "also go through the running kproxy as this file's user")
+	cmd.Flags().StringVar(&opts.Context, "context", "", "the kubeconfig's context (default: its current one)")
+	cmd.Flags().DurationVar(&opts.Timeout, "timeout", 10*time.Second, "the time allowed for each step")
+	return cmd
+}

@@ -1,0 +1,139 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/kproxy/kproxy/internal/identity"
+	"github.com/kproxy/kproxy/internal/keyfile"
+	"github.com/kproxy/kproxy/proxy"
+)
+
+// cluster is a cluster's configuration with its files.
+type cluster struct {
+	proxy.Cluster
+	*doctor
+	roots      *keyfile.CA
+	probeToken *keyfile.Token
+	identity   identity.Options
+}
+
+func (d *doctor) checkCluster(ctx context.Context, cfg proxy.Cluster) []*section {
+	id := cfg.Identity
+	c := &cluster{Cluster: cfg, doctor: d, roots: d.ca(cfg.TLS.CAFile), probeToken: d.token(cfg.Health.Probe.TokenFile)}
+	c.identity = identity.Options{
+		Impersonate: id.Mode == "impersonate",
+		ClientCA:    d.ca(id.ClientCAFile),
+		ProxyCert:   d.pair(id.ProxyCertFile, id.ProxyKeyFile),
+		ProxyToken:  d.token(id.ProxyTokenFile),
+		UserHeader:  id.Headers.User,
+		GroupHeader: id.Headers.Group,
+		UIDHeader:   id.Headers.UID,
+		ExtraPrefix: id.Headers.ExtraPrefix,
+	}
+
+	whole := &section{title: "Cluster " + cfg.Name}
+	var backends []*backend
+	var sections []*section
+	var wg sync.WaitGroup
+	for _, address := range c.addresses(ctx, whole) {
+		b := &backend{cluster: c, address: address, section: section{title: "Cluster " + cfg.Name + ", backend " + address}}
+		backends, sections = append(backends, b), append(sections, &b.section)
+		wg.Go(func() { b.check(ctx) })
+	}
+	wg.Wait()
+
+	// A drained backend may well be down.
+	for _, b := range backends {
+		if slices.ContainsFunc(cfg.Backends, func(listed proxy.Backend) bool { return listed.Address == b.address && listed.Drained }) {
+			b.excuse()
+		}
+	}
+	checkOneCluster(whole, backends)
+	checkSkew(whole, backends)
+	if id.ClientCAFile == "" {
+		whole.warn("only tokens work; a client certificate, such as a kubelet's, gets 401", "set the cluster's identity if such clients come through kproxy")
+	}
+	return append(sections, whole)
+}
+
+func checkOneCluster(s *section, backends []*backend) {
+	if len(backends) == 1 {
+		s.warn("there is one backend, so nothing to fail over to", "list every apiserver, or use discovery")
+		return
+	}
+	if countReached(backends) < 2 {
+		return
+	}
+	for _, object := range landmarks {
+		byUID, compared := map[string][]string{}, 0
+		for _, b := range backends {
+			if uid := b.landmarks[object]; uid != "" {
+				byUID[uid] = append(byUID[uid], b.address)
+				compared++
+			}
+		}
+		if len(byUID) > 1 {
+			var groups []string
+			for _, uid := range slices.Sorted(maps.Keys(byUID)) {
+				groups = append(groups, strings.Join(byUID[uid], " and ")+" with "+uid)
+			}
+			s.fail(fmt.Sprintf("the backends belong to different clusters; the UID of %s differs: %s", object, strings.Join(groups, "; ")),
+				"list only apiservers that share one etcd, and give the others a cluster of their own")
+			return
+		}
+		if compared == countReached(backends) {
+			s.ok("%d backends belong to one cluster", compared)
+			return
+		}
+	}
+	s.warn("cannot tell whether the backends belong to one cluster",
+		"set the cluster's identity, or let health.probe.token_file get the namespace kube-system")
+}
+
+func countReached(backends []*backend) (n int) {
+	for _, b := range backends {
+		if b.landmarks != nil {
+			n++
+		}
+	}
+	return n
+}
+
+func checkSkew(s *section, backends []*backend) {
+	var minors []int
+	for _, b := range backends {
+		if b.minor > 0 {
+			minors = append(minors, b.minor)
+		}
+	}
+	if len(minors) > 0 && slices.Max(minors)-slices.Min(minors) > 1 {
+		s.fail(fmt.Sprintf("versions range from 1.%d to 1.%d", slices.Min(minors), slices.Max(minors)),
+			"bring the apiservers within one minor version of each other, as Kubernetes requires")
+	}
+}
+
+func (d *doctor) ca(file string) *keyfile.CA {
+	if file == "" {
+		return nil
+	}
+	return d.files.CA(file)
+}
+
+func (d *doctor) pair(certFile, keyFile string) *keyfile.Pair {
+	if certFile == "" {
+		return nil
+	}
+	return d.files.Pair(certFile, keyFile)
+}
+
+func (d *doctor) token(file string) *keyfile.Token {
+	if file == "" {
+		return nil
+	}
+	return d.files.Token(file)
+}
