@@ -58,6 +58,15 @@ func Load(path string, opts Options) (proxy.Config, error) {
 	return resolved, nil
 }
 
+// Check reports what Load would about the content of a file, apart from overrides and the files that it names.
+func Check(name string, content io.Reader, limits document.Limits) error {
+	d := newDecoder(name, "/", environment{})
+	if _, _, err := d.read(content, limits); err != nil {
+		return err
+	}
+	return d.report.err()
+}
+
 // read does all that needs no other file. It returns an error only if it cannot go on; other problems
 // go to the report.
 func (d *decoder) read(r io.Reader, limits document.Limits) (written, resolved proxy.Config, err error) {

@@ -89,6 +89,7 @@ func TestEveryFormatAndWayOfSavingGivesTheSame(t *testing.T) {
 		check("no-extension", "\ufeff"+strings.ReplaceAll(text, "\n", "\r\n"))
 	}
 	check("loose.yaml", "---\nx-shared: &slow {dead_after: 10 s}\n"+strings.NewReplacer(
+		"Example.com/Zone: A, version: 1.10", "version: 1.10, Example.com/Zone: A", "[list]", "[' list ']",
 		"false", "No", "https://10.0.0.11:6443", "10.0.0.11:6443/", "64MiB", "64Mi", "2000", `"2000"`, "dead_after: 10s", "<<: *slow",
 	).Replace(contents(t, "testdata/sample.yaml"))+"admin:\nshutdown: {delay: 0}\n---\n")
 }

@@ -189,7 +189,7 @@ func (d *decoder) list(key string, n *document.Node, element reflect.Type) any {
 			d.report.reject(key, "has no value; give it one, or remove the item")
 		case element.Kind() == reflect.String && n.Kind == document.Scalar:
 			// Empty text is a value here: it names the core API group.
-			out[i] = n.Text
+			out[i] = strings.TrimSpace(n.Text)
 		default:
 			out[i] = d.value(key, n, element)
 		}
@@ -213,5 +213,7 @@ func (d *decoder) labels(key string, n *document.Node) []*document.Node {
 		}
 		seen[field.Key] = true
 	}
+	// The order of a mapping's keys means nothing, so a reload must not see it as a change.
+	slices.SortFunc(items, func(a, b *document.Node) int { return strings.Compare(a.Text, b.Text) })
 	return items
 }

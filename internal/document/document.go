@@ -92,6 +92,19 @@ func read(name string, r io.Reader, limits Limits) ([]*Node, *Error) {
 	if problem != nil {
 		return nil, problem
 	}
+	documents, problem := parse(name, data, limits)
+	if problem != nil && strings.HasPrefix(problem.Message, "not valid") {
+		if at := pasted.FindIndex(data); at != nil {
+			problem.Message += fmt.Sprintf("; line %d has a code fence, no-break space or curly quote, as pasted text often does", indexLines(data).at(at[1]-1))
+		}
+	}
+	return documents, problem
+}
+
+// pasted finds, outside comments, what web pages and word processors leave in text.
+var pasted = regexp.MustCompile("(?m)^(```|[^#\n]*[\u00a0“”‘’])")
+
+func parse(name string, data []byte, limits Limits) ([]*Node, *Error) {
 	switch extension := strings.ToLower(filepath.Ext(name)); {
 	case extension == ".json":
 		return readJSON(data, limits)

@@ -63,6 +63,8 @@ func TestReadNamesLineAndRemedy(t *testing.T) {
 		{"a.yaml", "a: 1\nb: \xe9", "a.yaml:2:", "UTF-8"},
 		{"a.json", "{\"a\": 1,\n\"b\": 2 3}", "a.json:2:", "commas"},
 		{"a.json", "{\"a\":\n[", "a.json:2:", "close"},
+		{"a.yaml", "# “a”\na:\u00a01\nb: 2", "a.yaml:", "line 2 has a code fence, no-break space"},
+		{"a.toml", "```toml\na = 1", "a.toml:1:", "line 1 has a code fence"},
 		{"a.json", "{}\n}", "a.json:2:", "JSON"},
 		{"a.toml", "a = 1\nb = 5s", "a.toml:2:", "quotes"},
 		{"a.yaml", aliasBomb(), "a.yaml:", aliasVariable},

@@ -149,7 +149,6 @@ var (
 		remedy  string
 	}{
 		{regexp.MustCompile(`^ *\t`), "indent with spaces, not tabs"},
-		{regexp.MustCompile(`\x{a0}|[“”‘’]`), "replace no-break spaces and curly quotes with plain ones"},
 		{regexp.MustCompile(`(^|[\s,\[])(https://)?\[[0-9A-Fa-f:.]+\]:\d`), "put an IPv6 address in quotes"},
 		{regexp.MustCompile(`([:,-] +|\[)[*!]`), "put a value that begins with * or ! in quotes"},
 		{regexp.MustCompile(`\{\{`), "render the template first"},

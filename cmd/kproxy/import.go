@@ -1,0 +1,49 @@
+package main
+
+import (
+	"errors"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kproxy/kproxy/internal/document"
+	"github.com/kproxy/kproxy/internal/istio"
+)
+
+func newImportCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "import",
+		Short: "Convert another gateway's configuration",
+		// Without this, cobra would answer an unknown source with help on standard output and exit code 0.
+		RunE: func(*cobra.Command, []string) error {
+			return errors.New(`say what to import, as in "kproxy import istio FILE..."`)
+		},
+	}
+	cmd.AddCommand(newImportIstioCommand())
+	return cmd
+}
+
+func newImportIstioCommand() *cobra.Command {
+	var opts istio.Options
+	cmd := &cobra.Command{
+		Use:   "istio FILE...",
+		Short: "Convert the objects of an Istio ingress gateway",
+		Long: `Reads Istio objects from YAML or JSON files, from folders, or with "-" from standard input.
+Prints a configuration on standard output, and a report on standard error.
+
+If a rule that may affect access cannot be carried over, it prints only the report and fails.`,
+		Example: "  kproxy import istio manifests/ > kproxy.yaml",
+		RunE: func(cmd *cobra.Command, paths []string) (err error) {
+			if len(paths) == 0 {
+				return errors.New(`no input; name files or folders, or "-" for standard input`)
+			}
+			if opts.Limits, err = document.LimitsFromEnvironment(); err != nil {
+				return err
+			}
+			opts.Stdin = cmd.InOrStdin()
+			return istio.Import(paths, opts, cmd.OutOrStdout(), cmd.ErrOrStderr())
+		},
+	}
+	cmd.Flags().BoolVar(&opts.AcceptDropped, "accept-dropped", false, "go on although rules that may affect access cannot be carried over")
+	cmd.Flags().StringVarP(&opts.Namespace, "namespace", "n", "default", "namespace of objects that name none")
+	return cmd
+}

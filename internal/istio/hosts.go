@@ -1,0 +1,112 @@
+package istio
+
+import (
+	"strings"
+
+	"github.com/kproxy/kproxy/internal/hostname"
+)
+
+// anyHost is the pattern that every name matches. Other patterns are a name, or "*." and a name.
+const anyHost = "*"
+
+// hostPattern spells text, which was read from v, canonically.
+func hostPattern(v value, text string) string {
+	if text == anyHost {
+		return anyHost
+	}
+	name, wildcard := strings.CutPrefix(text, "*.")
+	host, ok := hostname.Canonical(name)
+	if !ok {
+		v.mistake("%q is not a host name; use one such as api.example.com, *.example.com or *", text)
+	}
+	if wildcard {
+		return "*." + host
+	}
+	return host
+}
+
+func hostPatterns(list value) []string {
+	var patterns []string
+	for _, item := range list.items() {
+		patterns = append(patterns, hostPattern(item, item.text()))
+	}
+	return patterns
+}
+
+// covers reports whether every name that matches inner also matches outer.
+func covers(outer, inner string) bool {
+	suffix, wildcard := strings.CutPrefix(outer, "*")
+	return outer == inner || wildcard && strings.HasSuffix(inner, suffix)
+}
+
+// narrower returns the pattern of the names that match both a and b, or "" if there are none.
+func narrower(a, b string) string {
+	switch {
+	case covers(a, b):
+		return b
+	case covers(b, a):
+		return a
+	}
+	return ""
+}
+
+// widenings lists host and each pattern that covers it, the closest first.
+func widenings(host string) []string {
+	patterns := []string{host}
+	for rest := strings.TrimPrefix(host, "*."); strings.Contains(rest, "."); {
+		_, rest, _ = strings.Cut(rest, ".")
+		patterns = append(patterns, "*."+rest)
+	}
+	if host != anyHost {
+		patterns = append(patterns, anyHost)
+	}
+	return patterns
+}
+
+// serviceHost expands a short name by the namespace of the object that holds it, as Istio does.
+func serviceHost(v value) string {
+	host := hostPattern(v, v.required())
+	switch {
+	case host != anyHost && !strings.ContainsAny(host, ".:"):
+		return host + "." + v.object.namespace + ".svc.cluster.local"
+	case strings.HasSuffix(host, ".svc"):
+		return host + ".cluster.local"
+	}
+	return host
+}
+
+type kindAndHost struct{ kind, host string }
+
+func (c *converter) indexHosts() {
+	c.byHost = map[kindAndHost][]*object{}
+	add := func(o *object, host value) {
+		key := kindAndHost{o.kind, serviceHost(host)}
+		c.byHost[key] = append(c.byHost[key], o)
+	}
+	for _, o := range c.all("ServiceEntry") {
+		for _, host := range o.spec().get("hosts").items() {
+			add(o, host)
+		}
+	}
+	for _, o := range c.all("DestinationRule") {
+		add(o, o.spec().get("host"))
+	}
+}
+
+// forHost returns the objects that name host most closely, those in namespace first.
+func (c *converter) forHost(kind, host, namespace string) []*object {
+	for _, pattern := range widenings(host) {
+		var near, far []*object
+		for _, o := range c.byHost[kindAndHost{kind, pattern}] {
+			if o.namespace == namespace && o.visibleFrom(namespace) {
+				near = append(near, o)
+			} else if o.visibleFrom(namespace) {
+				far = append(far, o)
+			}
+		}
+		if found := append(near, far...); len(found) > 0 {
+			return found
+		}
+	}
+	return nil
+}
