@@ -17,8 +17,10 @@ type counter[K comparable] struct {
 	n    atomic.Uint64
 }
 
-// add appends new keys at the tail, which keeps the common ones, seen first, near the head.
-func (c *counters[K]) add(key K) {
+func (c *counters[K]) add(key K) { c.of(key).Add(1) }
+
+// of appends new keys at the tail, which keeps the common ones, seen first, near the head.
+func (c *counters[K]) of(key K) *atomic.Uint64 {
 	for link := &c.head; ; {
 		node := link.Load()
 		if node == nil {
@@ -26,8 +28,7 @@ func (c *counters[K]) add(key K) {
 			node = link.Load()
 		}
 		if node.key == key {
-			node.n.Add(1)
-			return
+			return &node.n
 		}
 		link = &node.next
 	}

@@ -127,6 +127,9 @@ func (c *Cluster) collect(out *collection, listed map[string]bool) {
 	out.histogram(proxyDurationMetric, &c.inProxy, c.name)
 	out.histogram(backendDurationMetric, &c.inBackend, c.name)
 
+	if c.name != "" && c.requests.known() != nil {
+		c.expectFailover()
+	}
 	byReason := func(m *metric, counts *counters[reason.Reason]) {
 		for why, n := range counts.all() {
 			out.count(m, n, c.name, string(why))
@@ -146,4 +149,24 @@ func (c *Cluster) collect(out *collection, listed map[string]bool) {
 		out.count(unknownOutcomesMetric, c.unknownOutcomes.Load(), c.name)
 		out.count(watchEventsMetric, c.watchEvents.Load(), c.name)
 	}
+}
+
+// expectFailover starts the series of a failover at zero. A failover is one burst, and increase() cannot see
+// the burst with which a series is born. A cluster that has served nothing is spared these series.
+func (c *Cluster) expectFailover() {
+	for _, why := range [...]reason.Reason{
+		reason.ConnectionLost, reason.ConnectionSilent, reason.BackendEnded,
+		reason.BackendUnready, reason.BackendSuspect, reason.BackendDead, reason.BackendDrained,
+	} {
+		c.moves.of(move{why, reason.Moved})
+		c.moves.of(move{why, reason.Ended})
+	}
+	c.moves.of(move{reason.VersionExpired, reason.Ended})
+	for _, why := range [...]reason.Reason{
+		reason.Unsent, reason.ShutdownRefusal, reason.ConnectionLost, reason.ConnectionSilent,
+		reason.BackendUnready, reason.BackendSuspect, reason.BackendDead,
+	} {
+		c.retries.of(why)
+	}
+	c.goAways.of(reason.BackendDead)
 }

@@ -111,6 +111,7 @@ func TestExposition(t *testing.T) {
 		`kproxy_request_backend_duration_seconds_sum{cluster="prod"} 0.003`,
 		`kproxy_request_backend_duration_seconds_count{cluster="prod"} 1`,
 		`kproxy_watch_moves_total{cluster="prod",outcome="moved",reason="backend_dead"} 1`,
+		`kproxy_watch_moves_total{cluster="prod",outcome="ended",reason="backend_dead"} 0`,
 		`kproxy_backend_state{backend="a:6443",cluster="prod",state="dead"} 1`,
 		`kproxy_backend_state{backend="a:6443",cluster="prod",state="healthy"} 0`,
 		`kproxy_backend_streams{backend="a:6443",cluster="prod",kind="watch"} 7`,
