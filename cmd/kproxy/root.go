@@ -26,6 +26,7 @@ Write a configuration with "kproxy init", try it with "kproxy check", and serve 
 		return fmt.Errorf("%w; see \"%s --help\"", err, cmd.CommandPath())
 	})
 	root.AddCommand(
+		newImportCommand(),
 		newInitCommand(),
 		newValidateCommand(),
 		newStatusCommand(),
@@ -34,6 +35,7 @@ Write a configuration with "kproxy init", try it with "kproxy check", and serve 
 		newReloadCommand(),
 		newDrainCommand(),
 		newUndrainCommand(),
+		newCheckCommand(),
 		newVersionCommand(),
 	)
 	return root
