@@ -127,6 +127,7 @@ func (l *accessLog) write(cluster string, r *Record) {
 func (l *accessLog) writeLoop() {
 	defer close(l.done)
 	var w batchWriter
+	var batch []byte
 	for stopping := false; !stopping; {
 		select {
 		case <-l.wake:
@@ -135,10 +136,12 @@ func (l *accessLog) writeLoop() {
 			stopping = true
 		}
 		l.mu.Lock()
-		batch := l.queued
-		l.queued = nil
+		batch, l.queued = l.queued, batch[:0]
 		l.mu.Unlock()
 		w.write(l, batch)
+		if len(batch) < cap(batch)/8 {
+			batch = nil // a burst has passed
+		}
 	}
 }
 
