@@ -55,7 +55,7 @@ func Import(paths []string, opts Options, out, reportTo io.Writer) error {
 		return err
 	}
 	if len(plan.Clusters) == 0 {
-		return errors.New("no route leads from a Gateway to an apiserver; give the Gateway and its VirtualServices together")
+		return errors.New("no route leads from a Gateway to an apiserver; see the report above, and give the Gateway and its VirtualServices together")
 	}
 	if dropped := len(c.report.sections[dropped]); dropped > 0 && !opts.AcceptDropped {
 		return fmt.Errorf("rules that may affect access cannot be carried over (%d, listed above); enforce them elsewhere, then pass --accept-dropped", dropped)

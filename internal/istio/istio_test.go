@@ -305,7 +305,10 @@ func TestEveryWayOfGivingInput(t *testing.T) {
 func TestBadInput(t *testing.T) {
 	hosts := "hosts: [" + strings.Repeat("a.example, ", 2000) + "]"
 	for want, input := range map[string]string{
-		"no route leads": "",
+		"no route leads":          "",
+		`"gateway" is not a kind`: fixture(t, "incident.yaml", "kind: Gateway", "kind: gateway"),
+		"does not go with items":  fixture(t, "fleet.yaml", "kind: List", ""),
+		"metadata.name: missing":  fixture(t, "incident.yaml", "name: apiservers", ""),
 		`stdin:12: Gateway istio-system/apiservers spec.servers[0].port.number: "http" is out of range`: fixture(t, "incident.yaml", "number: 80", "number: http"),
 		"stdin:21: VirtualService clusters/prod spec.hosts: expected a list":                            fixture(t, "incident.yaml", "[api.prod.example.com]", "api.prod.example.com"),
 		"put --- between two objects": fixture(t, "incident.yaml", "---\n", ""),

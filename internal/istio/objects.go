@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -107,6 +108,8 @@ func (c *converter) read(file string, r io.Reader, limits document.Limits) error
 	return err
 }
 
+var kindPattern = regexp.MustCompile(`^[A-Z][a-z][A-Za-z0-9]*$`)
+
 // add takes an object or a list of them. The items of a typed list may leave their type to the list.
 func (c *converter) add(file string, n *document.Node, apiVersion, kind string) {
 	if n.Kind == document.List {
@@ -118,7 +121,11 @@ func (c *converter) add(file string, n *document.Node, apiVersion, kind string) 
 	o := &object{converter: c, file: file, marks: map[string]mark{}, live: map[string]bool{}}
 	o.root = value{object: o, line: n.Line, node: n}
 	apiVersion, kind = cmp.Or(o.root.get("apiVersion").text(), apiVersion), cmp.Or(o.root.get("kind").text(), kind)
-	if itemKind, isList := strings.CutSuffix(kind, "List"); isList && o.root.get("items").node != nil {
+	if o.root.get("items").node != nil {
+		itemKind, isList := strings.CutSuffix(kind, "List")
+		if !isList {
+			o.root.get("kind").mistake("%q does not go with items; use List", kind)
+		}
 		for _, item := range o.root.get("items").items() {
 			c.add(file, item.node, apiVersion, itemKind)
 		}
@@ -136,6 +143,13 @@ func (c *converter) add(file string, n *document.Node, apiVersion, kind string) 
 	}
 	o.kind, o.name = kind, o.root.get("metadata", "name").text()
 	o.namespace = cmp.Or(o.root.get("metadata", "namespace").text(), c.namespace)
+
+	if o.isIstio() && o.name == "" && !o.root.get("metadata", "generateName").exists() {
+		o.root.get("metadata", "name").mistake("missing; Kubernetes requires it")
+	}
+	if o.isIstio() && !kindPattern.MatchString(kind) {
+		o.root.get("kind").mistake("%q is not a kind; spell it as Istio does, such as VirtualService", kind)
+	}
 
 	id := objectID(o.group, o.kind, o.namespace, o.name)
 	if earlier := c.byID[id]; earlier != nil && o.name != "" {
