@@ -26,10 +26,11 @@ type Conn struct {
 	heard atomic.Int64 // since born
 
 	// The reader only. Results pass through fields so that the callback is allocated once.
-	ahead   []byte
-	taken   int
-	readErr error
-	readFD  func(fd uintptr) bool
+	ahead     []byte
+	taken     int
+	readErr   error
+	readFD    func(fd uintptr) bool
+	impatient bool
 
 	// TLS may answer a key update from the reader, so writes need a lock of their own.
 	writeMu  sync.Mutex
@@ -89,8 +90,23 @@ func (c *Conn) Peek(n int) ([]byte, error) {
 	return c.ahead[c.taken:], nil
 }
 
+// ErrWouldWait is a temporary error, after which a TLS connection can go on reading.
+var ErrWouldWait net.Error = wouldWait{}
+
+type wouldWait struct{}
+
+func (wouldWait) Error() string   { return "no more bytes have been read ahead" }
+func (wouldWait) Timeout() bool   { return true }
+func (wouldWait) Temporary() bool { return true }
+
+// SetImpatient makes Read yield only what has been read ahead, and then ErrWouldWait. Only the reader may call it.
+func (c *Conn) SetImpatient(impatient bool) { c.impatient = impatient }
+
 func (c *Conn) Read(p []byte) (int, error) {
 	if c.ahead == nil {
+		if c.impatient {
+			return 0, ErrWouldWait
+		}
 		if c.raw == nil {
 			return c.readDirect(p)
 		}

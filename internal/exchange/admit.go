@@ -1,0 +1,252 @@
+package exchange
+
+import (
+	"context"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/kproxy/kproxy/internal/cluster"
+	"github.com/kproxy/kproxy/internal/identity"
+	"github.com/kproxy/kproxy/internal/kube"
+	"github.com/kproxy/kproxy/internal/policy"
+	"github.com/kproxy/kproxy/internal/pool"
+	"github.com/kproxy/kproxy/internal/reason"
+	"github.com/kproxy/kproxy/internal/stream"
+)
+
+const (
+	// nameTimeout is how long a request waits for its token's name before policies take it for a stranger.
+	nameTimeout = 2 * time.Second
+	// authorizeTimeout bounds the access reviews for one request's impersonation.
+	authorizeTimeout = 10 * time.Second
+
+	anonymousUser = "system:anonymous"
+)
+
+var anonymousGroups = []string{"system:unauthenticated"}
+
+// beginLocked routes, classifies and identifies a request.
+func (x *exchange) beginLocked(req *stream.Request) {
+	route := x.client.router.Route(req.Authority, req.Target)
+	x.up, x.method, x.target = route.Upstream, req.Method, route.Target
+	x.upload = upload{declared: req.Length, open: req.HasBody, hasBody: req.HasBody, replayable: true}
+	if route.Status != 0 {
+		x.refuseLocked(route.Status, 0, route.Reason, route.Problem)
+		return
+	}
+	x.up.Requested(x.started)
+	rules := x.up.Rules()
+	x.profile = x.client.profileOf(req, rules.Auth)
+	if size := x.profile.size + len(x.target); size >= largeHeaders {
+		x.headerCharge = int32(size)
+		x.budget().Charge(size)
+	}
+	info, err := kube.Classify(x.method, x.target)
+	if err != nil {
+		x.refuseLocked(http.StatusBadRequest, 0, reason.BadRequest, err.Error())
+		return
+	}
+	x.classifyLocked(&info, rules)
+	if x.up.Meter.Tracing() {
+		fields, info := x.profile.fields, info
+		x.rare().span = x.up.Meter.StartSpan(&info, x.method, fields.Get("traceparent"), fields.Get("tracestate"))
+	}
+
+	if peer := x.client.peer; peer != nil {
+		// As at the apiserver, a bad certificate falls back on a token, but never on being anonymous.
+		if x.user, err = rules.Auth.Certificate(peer, x.started); err != nil && !x.profile.hasToken {
+			x.refuseLocked(http.StatusUnauthorized, 0, reason.Unauthorized, err.Error())
+			return
+		}
+	}
+	if rules.Policies == nil {
+		x.advanceRequestLocked(0)
+	} else {
+		x.consultPoliciesLocked(rules)
+	}
+}
+
+func (x *exchange) classifyLocked(info *kube.Request, rules *Rules) {
+	reads := x.method == http.MethodGet || x.method == http.MethodHead
+	x.repeatable, x.proxied = reads && !info.Connects(), info.Proxied()
+	switch tunnel := x.extras().tunnel; {
+	case tunnel != nil:
+		x.kind, x.repeatable, tunnel.isWatch = cluster.Tunnel, false, info.IsWatch()
+	case info.IsWatch() && x.method == http.MethodGet && !x.upload.hasBody:
+		x.kind, x.watch = cluster.Watch, x.newWatchState(info, rules)
+	case info.LongRunning():
+		x.kind = cluster.LongRunning
+	}
+}
+
+func (x *exchange) splitTarget() (path, query string) {
+	path, query, _ = strings.Cut(x.target, "?")
+	return path, query
+}
+
+// consultPoliciesLocked first gets a name for a token that has none yet, if a policy could depend on it.
+func (x *exchange) consultPoliciesLocked(rules *Rules) {
+	p := x.profile
+	if x.user != nil || !p.hasToken || !rules.Policies.NeedsNames() {
+		x.applyPoliciesLocked(rules.Policies, x.user)
+		return
+	}
+	if user := rules.Auth.Name(p.tokenKey, p.token); user != nil {
+		x.applyPoliciesLocked(rules.Policies, user)
+		return
+	}
+	x.vetLocked(nameTimeout, func(ctx context.Context) func() {
+		user, rejected := rules.Auth.AwaitName(ctx, p.tokenKey, p.token)
+		return func() {
+			if rejected {
+				x.refuseLocked(http.StatusUnauthorized, 0, reason.Unauthorized, "the apiserver does not accept the bearer token")
+			} else {
+				x.applyPoliciesLocked(rules.Policies, user)
+			}
+		}
+	})
+}
+
+func (x *exchange) applyPoliciesLocked(policies *policy.Set, user *identity.User) {
+	caller := policy.Caller{Known: true, Source: x.client.source, UserAgent: x.profile.fields.Get("user-agent")}
+	switch {
+	case user != nil:
+		caller.User, caller.Groups = user.Name, user.Groups
+	case x.profile.hasToken:
+		caller.Known, caller.TokenKey = false, x.profile.tokenKey
+	default:
+		caller.User, caller.Groups = anonymousUser, anonymousGroups
+	}
+	info, _ := kube.Classify(x.method, x.target)
+	decision := policies.Admit(&info, &caller)
+	if decision != (policy.Decision{}) {
+		x.rare().decision = decision
+	}
+	switch decision.Code {
+	case 0:
+		x.advanceLocked(nil)
+	case http.StatusTooManyRequests:
+		x.refuseLocked(decision.Code, decision.RetryAfter, reason.PolicyLimited, decision.Message)
+	default:
+		x.refuseLocked(decision.Code, decision.RetryAfter, reason.PolicyRefused, decision.Message)
+	}
+}
+
+// vetLocked runs ask on a goroutine, and then, under the lock, the function that it returns.
+// No attempt starts meanwhile.
+func (x *exchange) vetLocked(timeout time.Duration, ask func(context.Context) func()) {
+	ctx, cancel := context.WithTimeout(x.client.relay.ctx, timeout)
+	x.rare().stopVetting = cancel
+	x.client.relay.running.Go(func() {
+		defer x.confinePanic()
+		defer cancel()
+		began := time.Now()
+		apply := ask(ctx)
+		x.mu.Lock()
+		defer x.mu.Unlock()
+		if x.extra.stopVetting = nil; !x.done {
+			x.waited += time.Since(began)
+			apply()
+		}
+	})
+}
+
+// clearedLocked checks a certificate user again for each attempt, since kproxy vouches for it anew.
+// If it returns false, the exchange waits for a review, or has been turned away.
+func (x *exchange) clearedLocked(now age) bool {
+	if x.extras().stopVetting != nil {
+		return false
+	}
+	if x.user == nil {
+		return true
+	}
+	auth := x.up.Rules().Auth
+	if now > 0 {
+		if _, err := auth.Certificate(x.client.peer, x.started.Add(now)); err != nil {
+			x.turnAwayLocked(http.StatusUnauthorized, reason.Unauthorized, err.Error())
+			return false
+		}
+	}
+	if !auth.NeedsAuthorization(x.profile.fields) || x.extras().mayImpersonate {
+		return true
+	}
+	user, fields := x.user, x.profile.fields
+	x.vetLocked(authorizeTimeout, func(ctx context.Context) func() {
+		status, problem := auth.AuthorizeImpersonation(ctx, user, fields)
+		return func() {
+			if x.extra.mayImpersonate = status == 0; status != 0 {
+				x.turnAwayLocked(status, reason.Forbidden, problem)
+			}
+			x.advanceLocked(nil)
+		}
+	})
+	return false
+}
+
+// turnAwayLocked deals with a caller who may make no further attempt. One that is under way runs its course.
+func (x *exchange) turnAwayLocked(status int, why reason.Reason, problem string) {
+	switch {
+	case x.current != nil || x.rival != nil:
+		if x.search != nil {
+			x.search.postpone(x.now() + refusedPause)
+		}
+	case x.following():
+		x.giveUpWatchLocked(why)
+	case status >= 500 && x.watch != nil, status == http.StatusTooManyRequests:
+		x.refuseLocked(http.StatusTooManyRequests, 1, why, problem)
+	default:
+		x.refuseLocked(status, 0, why, problem)
+	}
+}
+
+// credentials appends the header lines of an attempt to room, unless the profile's will do, and picks its lane.
+func (x *exchange) credentials(room stream.Fields) (stream.Fields, pool.Lane) {
+	p, auth, e := x.profile, x.up.Rules().Auth, x.extras()
+	lane := pool.Anonymous
+	switch {
+	case x.user != nil:
+		lane = pool.Certificate
+	case p.hasToken && auth.Proven(p.tokenKey):
+		lane = pool.Token
+	case p.hasToken:
+		lane = pool.Unproven
+	}
+	if x.user == nil && x.watch == nil && e.span == nil && auth == p.auth {
+		return p.fields, lane
+	}
+
+	lends := x.user != nil && auth.NeedsAuthorization(p.fields)
+	for _, f := range p.fields {
+		switch {
+		case f.Name == "authorization" && x.user != nil:
+		case f.Name == "accept-encoding" && x.watch != nil: // a compressed stream cannot be spliced
+		case f.Name == "traceparent" && e.span != nil:
+		case auth != p.auth && auth.Reserved(f.Name):
+		case lends && !e.mayImpersonate && strings.HasPrefix(f.Name, "impersonate-"):
+		default:
+			room = append(room, f)
+		}
+	}
+	if e.span != nil {
+		room = append(room, stream.Field{Name: "traceparent", Value: e.span.Traceparent()})
+	}
+	switch {
+	case lends && e.mayImpersonate:
+		room = append(room, auth.Credential()...)
+	case x.user != nil:
+		room = append(room, auth.Assert(x.user)...)
+	}
+	return room, lane
+}
+
+// learn notes what a response says about the token, which decides its lane from now on.
+func (x *exchange) learn(status int, lane pool.Lane) {
+	switch {
+	case lane != pool.Token && lane != pool.Unproven:
+	case status == http.StatusUnauthorized:
+		x.up.Rules().Auth.Forget(x.profile.tokenKey)
+	case status/100 == 2 || status == http.StatusSwitchingProtocols:
+		x.up.Rules().Auth.Prove(x.profile.tokenKey)
+	}
+}

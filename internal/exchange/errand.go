@@ -1,0 +1,191 @@
+package exchange
+
+import (
+	"context"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/kproxy/kproxy/internal/cluster"
+	"github.com/kproxy/kproxy/internal/pool"
+	"github.com/kproxy/kproxy/internal/stream"
+	"github.com/kproxy/kproxy/internal/version"
+	"github.com/kproxy/kproxy/internal/watch"
+)
+
+// maxErrandBody holds a list of one object, if the apiserver cannot leave out all but its metadata.
+const maxErrandBody = 4 << 20
+
+// errand is a GET that the keeper makes with a watch's credentials. No byte of the answer reaches a client.
+type errand struct {
+	target string
+	accept string // empty: the watch's own
+	// wait is how long the first event, or the body, may take after the response head.
+	wait      time.Duration
+	wholeBody bool
+}
+
+type errandResult struct {
+	status int         // 0 if the request failed
+	event  watch.Event // the first, if one came whole
+	body   []byte
+}
+
+// code is the status, or that of an ERROR event.
+func (r errandResult) code() int {
+	if r.event.Size > 0 && r.event.Type == watch.Error {
+		return r.event.Code
+	}
+	return r.status
+}
+
+// run blocks. It reports false if the watch has no credentials to lend.
+func (e *errand) run(ctx context.Context, x *exchange, b *cluster.Backend) (result errandResult, lent bool) {
+	granted := make(chan struct{})
+	turn := b.Gate.Enter(func() { close(granted) })
+	defer turn.Leave()
+	if !turn.Granted() {
+		select {
+		case <-granted:
+		case <-ctx.Done():
+			return result, false
+		}
+	}
+	req, lane, lent := x.lend(e)
+	if !lent {
+		return result, false
+	}
+	r := &errandRun{errand: e, budget: x.budget(), answered: make(chan struct{}), finished: make(chan struct{})}
+	r.mu.Lock()
+	s, _ := b.Pool.Open(lane, &req, false, r)
+	r.stream = s
+	r.mu.Unlock()
+	if s == nil {
+		return result, true
+	}
+	defer s.Reset()
+
+	timer := time.NewTimer(x.up.Settings().Patience.DeadAfter)
+	defer timer.Stop()
+	for answered, waiting := r.answered, true; waiting; {
+		select {
+		case <-answered:
+			turn.Leave()
+			timer.Reset(e.wait)
+			answered = nil
+		case <-r.finished:
+			waiting = false
+		case <-timer.C:
+			waiting = false
+		case <-ctx.Done():
+			waiting = false
+		}
+	}
+	result = r.close()
+	x.learn(result.status, lane)
+	return result, true
+}
+
+// lend returns an errand's request in the name of the watch's user, while the watch is open and the user valid.
+func (x *exchange) lend(e *errand) (req stream.Request, lane pool.Lane, ok bool) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	auth := x.up.Rules().Auth
+	if x.done {
+		return req, lane, false
+	}
+	if x.user != nil {
+		if _, err := auth.Certificate(x.client.peer, time.Now()); err != nil || auth.NeedsAuthorization(x.profile.fields) {
+			return req, lane, false
+		}
+	}
+	fields, lane := x.credentials(nil)
+	fields = slices.DeleteFunc(fields, func(f stream.Field) bool {
+		switch f.Name {
+		case "user-agent", "audit-id", "traceparent", "tracestate", "kubectl-command", "kubectl-session":
+			return true
+		}
+		return f.Name == "accept" && e.accept != ""
+	})
+	fields = append(fields, stream.Field{Name: "user-agent", Value: version.UserAgent()})
+	if e.accept != "" {
+		fields = append(fields, stream.Field{Name: "accept", Value: e.accept})
+	}
+	return stream.Request{Method: http.MethodGet, Authority: x.profile.authority, Target: e.target, Fields: fields, Length: -1}, lane, true
+}
+
+// errandRun is the handler of an errand's stream.
+type errandRun struct {
+	*errand
+	budget             *stream.Budget
+	answered, finished chan struct{}
+
+	mu      sync.Mutex
+	stream  stream.Stream
+	scanner watch.Scanner
+	held    stream.Buffer
+	result  errandResult
+	done    bool
+}
+
+func (r *errandRun) finishLocked() {
+	if !r.done {
+		r.done = true
+		r.held.Release(r.budget)
+		close(r.finished)
+	}
+}
+
+func (r *errandRun) close() errandResult {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.finishLocked()
+	return r.result
+}
+
+func (r *errandRun) OnHeaders(status int, fields stream.Fields, end bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.done || status < 200 {
+		return
+	}
+	r.result.status, r.scanner = status, watch.NewScanner(watch.FormatOf(fields.Get("content-type")))
+	close(r.answered)
+	if end || status != http.StatusOK {
+		r.finishLocked()
+	}
+}
+
+func (r *errandRun) OnData(p []byte, end bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.done {
+		return
+	}
+	r.held.Append(r.budget, p)
+	if r.wholeBody {
+		if r.stream.Grant(len(p)); end {
+			r.result.body = slices.Clone(r.held.Bytes())
+		}
+		if end || r.held.Len() > maxErrandBody {
+			r.finishLocked()
+		}
+		return
+	}
+	event, err := r.scanner.Next(r.held.Bytes())
+	event.UID = nil // it is borrowed
+	if err != nil || event.Size == 0 && r.held.Len() > stream.InitialWindow/2 {
+		// Bookmarks and errors are small, and no other event is of interest.
+		event = watch.Event{Type: watch.Unknown, Size: r.held.Len()}
+	}
+	if r.result.event = event; event.Size > 0 || end {
+		r.finishLocked()
+	}
+}
+
+func (r *errandRun) OnTrailers(stream.Fields) { r.OnData(nil, true) }
+
+func (r *errandRun) OnSent() {}
+
+func (r *errandRun) OnClosed(stream.Cause) { r.close() }

@@ -1,0 +1,202 @@
+package exchange
+
+import (
+	"cmp"
+	"encoding/json"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/kproxy/kproxy/healthcheck"
+	"github.com/kproxy/kproxy/internal/cluster"
+	"github.com/kproxy/kproxy/internal/kube"
+	"github.com/kproxy/kproxy/internal/watch"
+)
+
+const (
+	// sideTimeout is the shortest timeoutSeconds that yields a bookmark, which comes 2 s before the end.
+	sideTimeout = 3 * time.Second
+	// stepTimeout bounds each step, with its retries.
+	stepTimeout = 8 * time.Second
+	// lenders is how many watches' credentials a step tries.
+	lenders = 3
+
+	noObject     = "kproxy.invalid%2Fnone%3Dnone"
+	metadataOnly = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+)
+
+// prepare makes the watches of one resource acceptable to every backend.
+// It returns the version that it brought cursors up to, or 0 if there was no need.
+func (k *keeper) prepare(key resourceKey, watches []kept) (floor uint64) {
+	slices.SortFunc(watches, func(a, b kept) int { return cmp.Compare(a.cursor, b.cursor) })
+	select {
+	case k.workers <- struct{}{}:
+		defer func() { <-k.workers }()
+	case <-k.ctx.Done():
+		return 0
+	}
+	if !k.anyBackendRefuses(watches) {
+		return 0
+	}
+
+	byBackend := map[*cluster.Backend][]kept{}
+	for _, w := range watches {
+		byBackend[w.backend] = append(byBackend[w.backend], w)
+	}
+	var refreshes sync.WaitGroup
+	defer refreshes.Wait()
+	for b, served := range byBackend {
+		revision := k.pushCache(b, served)
+		if revision == 0 {
+			k.up.Log.Debug("cannot keep watches movable", "backend", b.Address, "resource", key.resource, "group", key.group)
+		} else if floor == 0 || revision < floor {
+			floor = revision
+		}
+		for _, w := range served {
+			if w.cursor >= revision {
+				break
+			}
+			select {
+			case k.sides <- struct{}{}:
+			case <-k.ctx.Done():
+				return 0
+			}
+			refreshes.Go(func() {
+				defer func() { <-k.sides }()
+				k.refresh(w, revision)
+			})
+		}
+	}
+	return floor
+}
+
+// anyBackendRefuses offers each backend the oldest cursor that it does not serve itself.
+// That also starts its cache of a custom resource.
+func (k *keeper) anyBackendRefuses(watches []kept) bool {
+	var refuses atomic.Bool
+	var offers sync.WaitGroup
+	for _, b := range k.up.Backends() {
+		if b.State() != healthcheck.Healthy {
+			continue
+		}
+		offers.Go(func() {
+			others := slices.DeleteFunc(slices.Clone(watches), func(w kept) bool { return w.backend == b })
+			r := k.withAnyOf(others, b, func(w kept) errand {
+				return errand{target: w.sideTarget(), wait: commitAfter}
+			})
+			if r.code() == http.StatusGone {
+				refuses.Store(true)
+			}
+		})
+	}
+	offers.Wait()
+	return refuses.Load()
+}
+
+// pushCache brings a backend's cache up to etcd's present revision, and returns that, or 0.
+// Without it, the bookmarks of a quiet resource would repeat an old version.
+func (k *keeper) pushCache(b *cluster.Backend, watches []kept) uint64 {
+	r := k.withAnyOf(watches, b, func(w kept) errand {
+		const query = "watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true&timeoutSeconds=5&labelSelector="
+		return errand{target: w.collectionTarget(query + noObject), accept: "application/json", wait: stepTimeout / 2}
+	})
+	if r.event.Type == watch.Bookmark {
+		return r.event.Version
+	}
+	// The apiserver has no streaming lists.
+	r = k.withAnyOf(watches, b, func(w kept) errand {
+		return errand{target: w.collectionTarget("limit=1"), accept: metadataOnly, wait: stepTimeout / 2, wholeBody: true}
+	})
+	var list struct {
+		Metadata struct{ ResourceVersion string }
+	}
+	if r.status != http.StatusOK || json.Unmarshal(r.body, &list) != nil {
+		return 0
+	}
+	revision, _ := strconv.ParseUint(list.Metadata.ResourceVersion, 10, 64)
+	return revision
+}
+
+// refresh watches what w does, from its cursor. If a bookmark comes first, nothing matched up to there.
+func (k *keeper) refresh(w kept, revision uint64) {
+	// After a LIST, an older apiserver's cache catches up only at etcd's next progress notice.
+	for deadline := time.Now().Add(stepTimeout); time.Now().Before(deadline); {
+		now, ok := w.x.asKept()
+		if !ok || now.cursor >= revision {
+			return
+		}
+		r := k.withAnyOf([]kept{now}, now.backend, func(w kept) errand {
+			return errand{target: w.sideTarget(), wait: sideTimeout + time.Second}
+		})
+		switch {
+		case r.event.Size > 0 && r.event.Type == watch.Bookmark:
+			now.raise(r.event.Version)
+		case r.event.Size > 0 || r.status != http.StatusOK:
+			return
+		}
+		if r.event.Version >= revision || !sleep(k.ctx, time.Second) {
+			return
+		}
+	}
+}
+
+// withAnyOf runs an errand with the credentials of the first watch whose credentials do. It waits out
+// a backend that is busy, or whose cache is not ready.
+func (k *keeper) withAnyOf(watches []kept, b *cluster.Backend, plan func(kept) errand) (r errandResult) {
+	deadline, refused := time.Now().Add(stepTimeout), 0
+	for _, w := range watches {
+		for round := 0; ; round++ {
+			e := plan(w)
+			var lent bool
+			if r, lent = e.run(k.ctx, w.x, b); !lent {
+				break
+			}
+			if code := r.code(); code == http.StatusUnauthorized || code == http.StatusForbidden {
+				refused++
+				break
+			} else if code != 0 && code != http.StatusTooManyRequests {
+				return r
+			}
+			if time.Now().After(deadline) || b.State() == healthcheck.Dead || !sleep(k.ctx, backoff(round+3)) {
+				return r
+			}
+		}
+		if refused == lenders {
+			break
+		}
+	}
+	return r
+}
+
+func (w kept) sideTarget() string {
+	path, query := w.x.splitTarget()
+	return path + "?" + watch.SideQuery(query, w.cursor, sideTimeout)
+}
+
+// collectionTarget addresses what the watch may read: its path and field selector, on which its rights can depend.
+func (w kept) collectionTarget(query string) string {
+	path, own := w.x.splitTarget()
+	selector, _ := kube.QueryValue(own, "fieldSelector")
+	if info, _ := kube.Classify(w.x.method, w.x.target); info.LegacyWatch {
+		parts := []string{"/apis", info.Group, info.Version, "namespaces", info.Namespace, info.Resource}
+		if info.Namespace == "" {
+			parts = slices.Delete(parts, 3, 5)
+		}
+		if info.Group == "" {
+			parts = slices.Replace(parts, 0, 2, "/api")
+		}
+		path = (&url.URL{Path: strings.Join(parts, "/")}).EscapedPath()
+		if info.Name != "" && selector == "" {
+			selector = "metadata.name=" + info.Name
+		}
+	}
+	if selector != "" {
+		query += "&fieldSelector=" + url.QueryEscape(selector)
+	}
+	return path + "?" + query
+}

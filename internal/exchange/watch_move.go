@@ -1,0 +1,288 @@
+package exchange
+
+import (
+	"net/http"
+	"time"
+
+	"github.com/kproxy/kproxy/internal/cluster"
+	"github.com/kproxy/kproxy/internal/reason"
+	"github.com/kproxy/kproxy/internal/stream"
+	"github.com/kproxy/kproxy/internal/watch"
+)
+
+const (
+	// commitAfter is how long a quiet rival must last. An apiserver never says that it accepts a cursor:
+	// it answers 200, and refuses in the first event.
+	commitAfter = time.Second
+	// shortLife is the age below which the end of an attempt earns the next one a delay.
+	shortLife = 3 * time.Second
+)
+
+// advanceWatchLocked keeps a watch fed: it replaces an attempt that has ended, and one that should.
+func (x *exchange) advanceWatchLocked(now age, sweep *cluster.Sweep) {
+	w := x.watch
+	if w.ending != "" {
+		x.endWatchLocked(w.ending)
+		return
+	}
+	if w.timeout > 0 && x.reached(now, w.timeout+timeoutGrace) {
+		x.endWatchLocked(reason.Timeout)
+		return
+	}
+	if x.rival != nil {
+		if x.timeRivalLocked(now); x.rival != nil {
+			return
+		}
+	}
+	if a := x.current; a != nil && a.ended != "" {
+		if x.pumpLocked(nil); !a.dropped {
+			x.loseFeedLocked(a.ended)
+		}
+	}
+	switch {
+	case x.done || w.ending != "" || x.rival != nil:
+	case x.current == nil:
+		x.replaceFeedLocked(now)
+	default:
+		x.considerMoveLocked(now, sweep)
+	}
+}
+
+func (x *exchange) watchStreamEndedLocked(a *attempt, why reason.Reason) {
+	if a == x.rival {
+		x.rivalFailedLocked()
+	} else if a.ended == "" {
+		a.ended = why
+	}
+	x.advanceLocked(nil)
+}
+
+// loseFeedLocked drops the current attempt, with whatever part of an event it held.
+func (x *exchange) loseFeedLocked(why reason.Reason) {
+	w, a := x.watch, x.current
+	if w.shortLives = min(w.shortLives+1, 16); x.now()-a.opened >= shortLife {
+		w.shortLives = 0
+	}
+	x.dropAttemptsLocked()
+	w.lost = why
+}
+
+// replaceFeedLocked finds a new attempt for a watch that has none.
+func (x *exchange) replaceFeedLocked(now age) {
+	w := x.watch
+	movable := w.reopen || w.tracker.Resumable() && x.up.Rules().Resume
+	switch {
+	case w.lost == reason.BackendEnded && (!movable || w.timeout > 0 && now >= w.timeout):
+		x.endWatchLocked(reason.Completed)
+		return
+	case !movable:
+		x.giveUpWatchLocked(w.lost)
+		return
+	case x.queued > 0:
+		return // until the client reads again
+	case x.search == nil:
+		if s := x.beginSearchLocked(w.lost, x.backend, now); w.shortLives > 2 {
+			s.notBefore = now + backoff(int(w.shortLives))
+		}
+		if w.lost == reason.BackendEnded {
+			x.up.keeper.doubt(x.resourceKey())
+		}
+	}
+	if x.overdueLocked(now, x.up.Settings().Patience.DeadAfter) {
+		x.giveUpWatchLocked(reason.NoBackend)
+	} else if exhausted := x.openRivalLocked(now); exhausted {
+		x.giveUpWatchLocked(reason.VersionExpired)
+	}
+}
+
+// considerMoveLocked takes a watch that still works off a backend or connection that it should leave.
+func (x *exchange) considerMoveLocked(now age, sweep *cluster.Sweep) {
+	w, a := x.watch, x.current
+	why := x.backendTrouble(a.backend)
+	stale := why == reason.BackendUnready || why == reason.BackendDrained
+	switch {
+	case why != "":
+	case x.connectionSilent(a):
+		why = reason.ConnectionSilent
+	case a.conn.Retired() && !a.conn.Silent():
+		why = reason.ConnectionRetired
+	default:
+		x.endSearchLocked()
+		return
+	}
+	if x.search == nil || x.search.why != why {
+		x.beginSearchLocked(why, a.backend, now)
+	}
+	s, patience := x.search, x.up.Settings().Patience
+	hopeless := w.tracker.Hopeless() || !x.up.Rules().Resume
+	limit := patience.DeadAfter
+	if hopeless {
+		limit = patience.SuspectAfter
+	}
+	// An apiserver that has lost etcd keeps its watches open and silent. Better an end than that.
+	if stale && sweep != nil && s.turn == nil && now >= s.began+limit && sweep.MayEnd() {
+		x.giveUpWatchLocked(why)
+		return
+	}
+	if hopeless || !w.tracker.Resumable() {
+		s.postpone(s.notBefore)
+		return
+	}
+	if exhausted := x.openRivalLocked(now); exhausted {
+		// Bookmarks, events or the keeper may yet bring a cursor that is taken.
+		w.expiry = nil
+		s.rounds++
+		s.postpone(now + min(time.Second<<min(s.rounds-1, 5), refusedPause))
+		x.up.keeper.doubt(x.resourceKey())
+	}
+}
+
+// openRivalLocked opens the watch anew from the cursor, once it is the search's turn.
+func (x *exchange) openRivalLocked(now age) (exhausted bool) {
+	w, s := x.watch, x.search
+	if !x.reached(now, s.notBefore) || !x.clearedLocked(now) {
+		return false
+	}
+	b, turn, exhausted := x.destinationLocked(now, w.expired())
+	if b == nil {
+		return exhausted
+	}
+	target := x.firstWatchTarget()
+	if !w.reopen {
+		path, query := x.splitTarget()
+		target = path + "?" + w.tracker.ResumeQuery(query, w.timeout-now, w.timeout > 0)
+	}
+	if x.rival = x.openLocked(b, turn, target, now); x.rival == nil {
+		s.failedAt(b)
+	}
+	x.reached(now, now+time.Second)
+	return false
+}
+
+// timeRivalLocked commits to a rival that has stayed quiet for long enough, and gives up on one that is too slow.
+func (x *exchange) timeRivalLocked(now age) {
+	r, patience := x.rival, x.up.Settings().Patience
+	limit := patience.DeadAfter
+	if x.current != nil && x.current.ended == "" && x.search.why != reason.BackendSuspect && x.search.why != reason.ConnectionSilent {
+		// Meanwhile a stream that works is being held up.
+		limit = 2 * patience.SuspectAfter
+	}
+	switch {
+	case x.backendTrouble(r.backend) != "" || x.connectionSilent(r):
+		x.rivalFailedLocked()
+	case r.accepted != 0:
+		if x.reached(now, r.accepted+commitAfter) {
+			x.commitLocked()
+		}
+	case x.reached(now, r.opened+limit):
+		x.rivalFailedLocked()
+	}
+}
+
+func (x *exchange) rivalAnsweredLocked(status int, fields stream.Fields, end bool) {
+	w, r := x.watch, x.rival
+	switch {
+	case status != http.StatusOK:
+		x.rivalRefusedLocked(status)
+	case end || fields.Get("content-type") != w.contentType || fields.Get("content-encoding") != "":
+		x.rivalFailedLocked()
+	default:
+		r.accepted, r.scanner = max(x.now(), 1), watch.NewScanner(w.format)
+	}
+	x.advanceLocked(nil)
+}
+
+// judgeRivalLocked looks at the rival's first event, once that is whole.
+func (x *exchange) judgeRivalLocked() {
+	r := x.rival
+	event, err := r.scanner.Next(r.held.Bytes())
+	for ; err == nil && event.Size > 0 && event.Type == watch.Newline; event, err = r.scanner.Next(r.held.Bytes()) {
+		r.held.Discard(x.budget(), event.Size)
+	}
+	switch {
+	case err != nil || event.Size == 0 && r.ended != "":
+		x.rivalFailedLocked()
+	case event.Size == 0:
+		x.creditEventLocked(r)
+	case event.Type == watch.Error && !x.watch.reopen:
+		x.rivalRefusedLocked(event.Code)
+	default:
+		x.commitLocked()
+	}
+}
+
+func (x *exchange) rivalRefusedLocked(status int) {
+	if status == http.StatusGone {
+		// Before the old stream goes on, and perhaps moves the cursor.
+		x.noteExpiryLocked(x.rival)
+	}
+	x.rivalFailedLocked()
+	if status != http.StatusGone && !worthRetrying(status) && x.search != nil {
+		why := reason.BackendRefused
+		switch status {
+		case http.StatusUnauthorized:
+			why = reason.Unauthorized
+		case http.StatusForbidden:
+			why = reason.Forbidden
+		}
+		x.turnAwayLocked(status, why, "")
+	}
+}
+
+// rivalFailedLocked lets the old stream, if there is one, go on where it was held.
+func (x *exchange) rivalFailedLocked() {
+	b, s := x.rival.backend, x.search
+	x.dropLocked(x.rival)
+	s.failedAt(b)
+	if x.current != nil && x.current.ended == "" {
+		x.up.Meter.WatchMove(s.why, reason.Stayed)
+		x.extras().span.Move(b.Address, s.why, reason.Stayed)
+	}
+	x.pumpLocked(nil)
+}
+
+// commitLocked makes the rival the feed. What the old attempt held lies after the cursor, so the rival repeats it.
+func (x *exchange) commitLocked() {
+	w, s := x.watch, x.search
+	x.promoteLocked()
+	x.endSearchLocked()
+	a := x.current
+	a.scanner = watch.NewScanner(w.format)
+	if w.reopen {
+		w.reopen = false
+	} else {
+		if last := w.tracker.Terminator(); last != nil {
+			x.sendLocked(last, false)
+		}
+		w.tracker.Splice()
+		w.moves++
+		x.up.Meter.WatchMove(s.why, reason.Moved)
+		x.extras().span.Move(a.backend.Address, s.why, reason.Moved)
+		s.from.Departed(cluster.WatchMoved)
+	}
+	x.pumpLocked(nil)
+}
+
+// giveUpWatchLocked ends a watch that kproxy would rather have moved.
+func (x *exchange) giveUpWatchLocked(why reason.Reason) {
+	w, from, trigger := x.watch, x.backend, why
+	if x.current != nil {
+		from = x.current.backend
+	}
+	if x.search != nil {
+		trigger = x.search.why
+	}
+	if w.expired() != nil && w.expiry.verdict != nil && (w.moves == 0 || why == reason.VersionExpired) {
+		verdict := w.expiry.verdict
+		if w.format == watch.JSON && verdict[len(verdict)-1] != '\n' {
+			verdict = append(verdict, '\n')
+		}
+		x.sendLocked(verdict, false)
+		x.endWatchLocked(reason.Completed)
+		return
+	}
+	x.up.Meter.WatchMove(trigger, reason.Ended)
+	x.extras().span.Move("", trigger, reason.Ended)
+	from.Departed(cluster.WatchEnded)
+	x.endWatchLocked(why)
+}

@@ -1,0 +1,197 @@
+package h1
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"io"
+	"math"
+	"net"
+	"net/http"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/kproxy/kproxy/internal/exchange"
+	"github.com/kproxy/kproxy/internal/reason"
+	"github.com/kproxy/kproxy/internal/socket"
+	"github.com/kproxy/kproxy/internal/stream"
+)
+
+// spliceBatch is the most that one write of a tunnel carries.
+const spliceBatch = 63 << 10
+
+// tunnel reports whether it has dealt with the client. Otherwise the exchange has an answer on f.
+func (c *Conn) tunnel(f *front, t *exchange.Tunnel) bool {
+	// A client may half-close right behind its request, so the request's context says nothing here.
+	// The exchange bounds the wait for a connection, and the backend's health the wait for its answer.
+	select {
+	case <-t.Dialled():
+	case <-t.Context().Done():
+		return false
+	}
+	head := &io.LimitedReader{R: t.Conn, N: int64(c.options.HeaderSize)}
+	backend := bufio.NewReader(head)
+	resp, why := roundTrip(t, backend, f.r)
+	if resp == nil {
+		t.Failed(why)
+		return false
+	}
+	defer resp.Body.Close()
+	head.N = math.MaxInt64
+	if !t.Answered(resp.StatusCode, fieldsOf(resp.Header, func(string) bool { return true })) {
+		return false
+	}
+	why = reason.ConnectionLost
+	defer func() { t.Finish(why) }()
+	defer context.AfterFunc(t.Context(), c.Close)()
+	if resp.StatusCode == http.StatusSwitchingProtocols {
+		why = c.splice(f.w, t, resp, backend)
+	} else {
+		relayRefusal(f.w, t, resp)
+		why = reason.Completed
+	}
+	return true
+}
+
+// roundTrip sends the request and reads the final response's head, or says why it could not.
+func roundTrip(t *exchange.Tunnel, backend *bufio.Reader, r *http.Request) (*http.Response, reason.Reason) {
+	var head strings.Builder
+	head.WriteString(t.Request.Method + " " + t.Request.Target + " HTTP/1.1\r\nHost: " + t.Request.Authority + "\r\n")
+	for _, f := range t.Request.Fields {
+		if !httpguts.ValidHeaderFieldValue(f.Value) {
+			return nil, reason.BadRequest
+		}
+		head.WriteString(canonical(f.Name) + ": " + f.Value + "\r\n")
+	}
+	if _, err := io.WriteString(t.Conn, head.String()+"\r\n"); err != nil {
+		return nil, reason.ConnectionLost
+	}
+	for {
+		resp, err := http.ReadResponse(backend, r)
+		var broken *net.OpError
+		switch {
+		case errors.Is(err, io.ErrUnexpectedEOF) || errors.As(err, &broken):
+			return nil, reason.ConnectionLost
+		case err != nil || resp.StatusCode < 100:
+			return nil, reason.BadResponse
+		case resp.StatusCode == http.StatusSwitchingProtocols &&
+			!httpguts.HeaderValuesContainsToken(r.Header["Upgrade"], resp.Header.Get("Upgrade")):
+			return nil, reason.BadResponse
+		case resp.StatusCode == http.StatusSwitchingProtocols || resp.StatusCode >= 200:
+			return resp, ""
+		}
+	}
+}
+
+// relayRefusal passes on any answer but a 101. Both connections then close.
+func relayRefusal(w http.ResponseWriter, t *exchange.Tunnel, resp *http.Response) {
+	addFields(w.Header(), "", fieldsOf(resp.Header, func(name string) bool { return !stream.ConnectionSpecific(name) }))
+	w.Header().Set("Connection", "close")
+	w.WriteHeader(resp.StatusCode)
+	piece := make([]byte, 4<<10)
+	for {
+		n, readErr := resp.Body.Read(piece)
+		t.BytesOut.Add(int64(n))
+		_, writeErr := w.Write(piece[:n])
+		if errors.Is(readErr, io.EOF) {
+			return
+		}
+		if errors.Join(readErr, writeErr, http.NewResponseController(w).Flush()) != nil {
+			panic(http.ErrAbortHandler)
+		}
+	}
+}
+
+// splice joins the two connections until both directions have ended.
+func (c *Conn) splice(w http.ResponseWriter, t *exchange.Tunnel, resp *http.Response, backend *bufio.Reader) reason.Reason {
+	hijacked, client, err := http.NewResponseController(w).Hijack()
+	if err != nil {
+		return reason.ClientGone
+	}
+	defer hijacked.Close()
+	var head strings.Builder
+	head.WriteString("HTTP/1.1 101 Switching Protocols\r\n")
+	_ = resp.Header.Write(&head)
+	head.WriteString("\r\n")
+
+	// Either side may have sent payload right behind its head.
+	fromClient, _ := client.Peek(client.Reader.Buffered())
+	fromBackend, _ := backend.Peek(backend.Buffered())
+	clientEnd, backendEnd := end{c.sock, c.rw}, end{t.Sock, t.Conn}
+	upward := make(chan error, 1)
+	go func() { upward <- pipe(backendEnd, clientEnd, fromClient, &t.BytesIn) }()
+	downErr := pipe(clientEnd, backendEnd, append([]byte(head.String()), fromBackend...), &t.BytesOut)
+	if downErr != nil {
+		// What was written still reaches the client.
+		_ = socket.CloseWrite(c.rw)
+		_ = c.sock.SetReadDeadline(time.Now().Add(time.Second))
+		_ = t.Sock.Close()
+	}
+	upErr := <-upward
+	switch {
+	case errors.Is(upErr, errRead) && downErr == nil, errors.Is(downErr, errWrite):
+		return reason.ClientGone
+	case downErr != nil:
+		return reason.ConnectionLost
+	}
+	return reason.Completed
+}
+
+// end is one side of a tunnel.
+type end struct {
+	sock *socket.Conn
+	conn net.Conn
+}
+
+var errRead, errWrite = errors.New("read failed"), errors.New("write failed")
+
+// pipe copies until src ends, and passes a half-close on. A stalled reader stalls it, and so the sender.
+func pipe(dst, src end, first []byte, count *atomic.Int64) error {
+	write := func(p []byte) bool {
+		count.Add(int64(len(p)))
+		return len(p) == 0 || dst.sock.WriteThrough(dst.conn, p) == nil
+	}
+	if !write(first) {
+		return errWrite
+	}
+	for {
+		batch, err := src.readBatch()
+		written := write(batch)
+		stream.PutBlock(batch)
+		switch {
+		case !written:
+			return errWrite
+		case errors.Is(err, io.EOF):
+			_ = socket.CloseWrite(dst.conn)
+			return nil
+		case err != nil:
+			// The source is gone for good, so the other direction has nobody to serve.
+			_ = dst.sock.SetReadDeadline(time.Now())
+			return errRead
+		}
+	}
+}
+
+// readBatch returns a pooled block with whatever has arrived. It waits for one byte without a block,
+// so that a quiet session holds none.
+func (e end) readBatch() ([]byte, error) {
+	var first [1]byte
+	n, err := e.conn.Read(first[:])
+	batch := append(stream.GetBlock(spliceBatch), first[:n]...)
+	if err != nil {
+		return batch, err
+	}
+	e.sock.SetImpatient(true)
+	defer e.sock.SetImpatient(false)
+	for err == nil && len(batch) < spliceBatch {
+		n, err = e.conn.Read(batch[len(batch):spliceBatch])
+		batch = batch[:len(batch)+n]
+	}
+	if errors.Is(err, socket.ErrWouldWait) {
+		err = nil
+	}
+	return batch, err
+}

@@ -1,0 +1,191 @@
+package proxy
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/net/http2"
+
+	"github.com/kproxy/kproxy/internal/exchange"
+	"github.com/kproxy/kproxy/internal/h1"
+	"github.com/kproxy/kproxy/internal/h2"
+	"github.com/kproxy/kproxy/internal/kube"
+	"github.com/kproxy/kproxy/internal/reason"
+	"github.com/kproxy/kproxy/internal/socket"
+)
+
+// clientConn is an accepted connection. It implements exchange.Router.
+type clientConn struct {
+	listener *listener
+	raw      net.Conn
+	accepted time.Time
+	served   atomic.Pointer[served]
+
+	// Set before any request.
+	source netip.Addr
+	sni    string
+}
+
+// served is a connection that speaks HTTP.
+type served struct {
+	conn   exchange.Conn
+	client *exchange.Client
+}
+
+// greet takes a connection as far as its first byte of HTTP.
+func (c *clientConn) greet(p *listenerPlan) {
+	s, handedOn := c.listener.server, false
+	defer func() {
+		if !handedOn {
+			c.finish(recover())
+		}
+	}()
+	_ = socket.Keepalive(p.config.TCPKeepalive).Apply(c.raw)
+	_ = c.raw.SetDeadline(c.accepted.Add(p.plan.config.Limits.HeaderTimeout))
+	sock := socket.Wrap(c.raw)
+	rw, chain, isHTTP2, err := c.negotiate(p, sock)
+	if err != nil {
+		// A balancer's health check connects and leaves.
+		if !errors.Is(err, io.EOF) && !sock.Heard().IsZero() {
+			s.complain("a client's handshake failed", "source", c.source, "error", err)
+		}
+		return
+	}
+	_ = c.raw.SetDeadline(time.Time{})
+
+	// The handshake has grown this goroutine's stack, which an idle connection would keep.
+	handedOn = true
+	if isHTTP2 {
+		conn := h2.NewServer(sock, rw, p.plan.h2)
+		go c.serve(conn, chain, func(client *exchange.Client) error { return conn.Serve(client) })
+	} else {
+		conn := h1.NewConn(sock, rw, p.plan.h1)
+		go c.serve(conn, chain, func(client *exchange.Client) error { conn.Serve(client); return nil })
+	}
+}
+
+func (c *clientConn) negotiate(p *listenerPlan, sock *socket.Conn) (rw net.Conn, chain []*x509.Certificate, isHTTP2 bool, err error) {
+	if c.source = addressOf(c.raw.RemoteAddr()); p.trusted.contain(c.source) {
+		if err := c.readProxyHeader(sock); err != nil {
+			return nil, nil, false, fmt.Errorf("PROXY header: %w", err)
+		}
+	}
+	if p.config.Cleartext {
+		isHTTP2, err = beginsWith(sock, http2.ClientPreface[:len("PRI * HTTP/2.0")])
+		return sock, nil, isHTTP2, err
+	}
+	conn := tls.Server(sock, c.listener.tls)
+	if err := conn.Handshake(); err != nil {
+		var plain tls.RecordHeaderError
+		if errors.As(err, &plain) && plain.Conn != nil {
+			refuseCleartext(sock)
+		}
+		return nil, nil, false, err
+	}
+	state := conn.ConnectionState()
+	c.sni = state.ServerName
+	return conn, state.PeerCertificates, state.NegotiatedProtocol == "h2", nil
+}
+
+func refuseCleartext(w io.Writer) {
+	body := kube.Status(http.StatusBadRequest, "kproxy: this port speaks TLS; use https://, and send a PROXY header only from a trusted source", 0)
+	_, _ = fmt.Fprintf(w, "HTTP/1.1 400 Bad Request\r\nContent-Type: application/json\r\nContent-Length: %d\r\nConnection: close\r\n\r\n%s", len(body), body)
+}
+
+func addressOf(a net.Addr) netip.Addr {
+	if tcp, ok := a.(*net.TCPAddr); ok {
+		return tcp.AddrPort().Addr().Unmap().WithZone("")
+	}
+	return netip.IPv4Unspecified()
+}
+
+func (c *clientConn) serve(conn exchange.Conn, chain []*x509.Certificate, run func(*exchange.Client) error) {
+	s := c.listener.server
+	defer func() { c.finish(recover()) }()
+	client := s.relay.NewClient(conn, c, c.source, chain)
+	defer client.Closed()
+	c.served.Store(&served{conn, client})
+	if err := run(client); err != nil {
+		c.logFailure(err)
+	}
+}
+
+func (c *clientConn) logFailure(err error) {
+	var breach *h2.ProtocolError
+	var panicked *h2.PanicError
+	switch s := c.listener.server; {
+	case errors.As(err, &panicked):
+		s.log.Error("panic on a client connection", "source", c.source, "panic", panicked.Value, "stack", panicked.Stack)
+	case errors.As(err, &breach):
+		s.complain("closed a client connection that broke the rules", "source", c.source, "error", err)
+	}
+}
+
+// finish takes what recover returned.
+func (c *clientConn) finish(panicked any) {
+	s := c.listener.server
+	if panicked != nil {
+		c.logFailure(&h2.PanicError{Value: fmt.Sprint(panicked), Stack: string(debug.Stack())})
+	}
+	_ = c.raw.Close()
+	s.conns.remove(c)
+	s.running.Done()
+}
+
+// Route implements exchange.Router.
+func (c *clientConn) Route(authority, target string) exchange.Route {
+	cluster, route := c.listener.plan.Load().routes.find(c.sni, authority, target)
+	if cluster == nil {
+		return route
+	}
+	if route.Upstream = cluster.up; cluster.allowed != nil && !cluster.allowed.contain(c.source) {
+		route.Status, route.Reason = http.StatusForbidden, reason.SourceDenied
+		route.Problem = fmt.Sprintf("%s is not among the cluster's allowed_sources", c.source)
+	}
+	return route
+}
+
+// connSet is the open client connections.
+type connSet struct {
+	mu    sync.Mutex
+	conns map[*clientConn]struct{}
+}
+
+func (s *connSet) add(c *clientConn) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.conns == nil {
+		s.conns = map[*clientConn]struct{}{}
+	}
+	s.conns[c] = struct{}{}
+	c.listener.open.Add(1)
+}
+
+func (s *connSet) remove(c *clientConn) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.conns, c)
+	c.listener.open.Add(-1)
+}
+
+// of returns those of one listener, or all if it is nil.
+func (s *connSet) of(l *listener) (conns []*clientConn) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for c := range s.conns {
+		if l == nil || c.listener == l {
+			conns = append(conns, c)
+		}
+	}
+	return conns
+}

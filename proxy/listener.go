@@ -1,0 +1,112 @@
+package proxy
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/kproxy/kproxy/internal/keyfile"
+)
+
+// listenerPlan is one listener's part of a plan.
+type listenerPlan struct {
+	plan    *plan
+	config  *Listener
+	routes  *routes
+	serving *keyfile.Pair // nil in clear text
+	trusted ranges
+	socket  *listener
+}
+
+func (s *Server) planListener(p *plan, cfg *Listener) *listenerPlan {
+	return &listenerPlan{
+		plan: p, config: cfg, routes: newRoutes(cfg, p.clusters),
+		serving: s.pair(p, cfg.TLS.CertFile, cfg.TLS.KeyFile), trusted: parseRanges(cfg.ProxyProtocol.TrustedSources),
+	}
+}
+
+// listener is a listening socket, which outlasts reloads.
+type listener struct {
+	server    *Server
+	ln        net.Listener
+	plan      atomic.Pointer[listenerPlan]
+	tls       *tls.Config
+	open      atomic.Int64
+	accepting sync.WaitGroup
+}
+
+func (l *listener) start() {
+	l.tls = &tls.Config{
+		GetCertificate: l.certificate,
+		NextProtos:     []string{"h2", "http/1.1"},
+		MinVersion:     tls.VersionTLS12,
+		// HTTP/2 forbids the rest of TLS 1.2's suites.
+		CipherSuites: []uint16{
+			tls.TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256, tls.TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256,
+			tls.TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384, tls.TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384,
+			tls.TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256, tls.TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256,
+		},
+		// The handshake proves that the client holds the key. Whether the certificate is any good depends on the
+		// cluster of each request, so a resumed session or a reused connection carries no verdict along.
+		ClientAuth:                  tls.RequestClientCert,
+		DynamicRecordSizingDisabled: true,
+	}
+	l.server.log.Info("listening", "address", l.ln.Addr().String())
+	l.accepting.Go(l.accept)
+}
+
+func (l *listener) certificate(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+	p := l.plan.Load()
+	pair, clusters := p.serving, p.routes.named(hello.ServerName)
+	if clusters == nil {
+		clusters = p.routes.other
+	}
+	for _, c := range clusters {
+		if c.serving != nil {
+			pair = c.serving
+			break
+		}
+	}
+	if pair == nil {
+		return nil, fmt.Errorf("there is no certificate for %.100q", hello.ServerName)
+	}
+	return pair.Get(), pair.Err()
+}
+
+func (l *listener) accept() {
+	s := l.server
+	for pause := time.Duration(0); ; {
+		conn, err := l.ln.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil {
+			// Out of descriptors, as a rule. Those who are connected go on, and the rest wait in the kernel's queue.
+			s.complain("cannot accept a connection; raise the descriptor limit, or lower limits.connections_per_listener", "error", err)
+			pause = min(max(2*pause, 5*time.Millisecond), 250*time.Millisecond)
+			time.Sleep(pause)
+			continue
+		}
+		pause = 0
+		p := l.plan.Load()
+		if l.open.Load() >= int64(p.plan.config.Limits.ConnectionsPerListener) {
+			s.complain("refusing connections above limits.connections_per_listener", "address", p.config.Address)
+			_ = conn.Close()
+			continue
+		}
+		c := &clientConn{listener: l, raw: conn, accepted: time.Now()}
+		s.conns.add(c)
+		s.running.Add(1)
+		go c.greet(p)
+	}
+}
+
+// close returns once every accepted connection is in the server's set.
+func (l *listener) close() {
+	_ = l.ln.Close()
+	l.accepting.Wait()
+}

@@ -1,0 +1,124 @@
+// Package proxy is kproxy as a library: a reverse proxy for Kubernetes apiservers that no backend failure can hang.
+//
+// A Server is built from a Config. It owns the listeners and finds each request's cluster; the packages that it
+// assembles do the rest. Everything that a reload can change is held in one immutable plan, which is swapped whole.
+package proxy
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/kproxy/kproxy/internal/exchange"
+	"github.com/kproxy/kproxy/internal/h2"
+	"github.com/kproxy/kproxy/internal/inspect"
+	"github.com/kproxy/kproxy/internal/keyfile"
+	"github.com/kproxy/kproxy/internal/stream"
+	"github.com/kproxy/kproxy/internal/telemetry"
+)
+
+// backendHeaderSize bounds a response's headers.
+const backendHeaderSize = 2 << 20
+
+// Options connect a Server to its surroundings. The zero value is ready.
+type Options struct {
+	// Logger defaults to slog.Default().
+	Logger *slog.Logger
+	// Listen is called once for each new listener, which the Server later closes. It defaults to net.Listen.
+	Listen func(network, address string) (net.Listener, error)
+	// Dial connects to backends. It defaults to a net.Dialer's.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
+}
+
+// Server is a running proxy.
+type Server struct {
+	opts          Options
+	log           *slog.Logger
+	started       time.Time
+	budget        *stream.Budget
+	backendLimits *h2.Limits
+	keys          *keyfile.Store
+	telemetry     *telemetry.Telemetry
+	relay         *exchange.Relay
+
+	plan      atomic.Pointer[plan]
+	reloadErr atomic.Pointer[string]
+	stopping  atomic.Bool // readiness fails
+	conns     connSet
+	complaint complaints
+
+	// ctx ends when there is no more patience for anything.
+	ctx     context.Context
+	cut     context.CancelFunc
+	running sync.WaitGroup
+
+	// mu makes reloads and the shutdown take turns.
+	mu       sync.Mutex
+	shutDown bool
+}
+
+// New listens and serves, even while backends are down. A key file that does not exist yet leaves the
+// Server unready until it does.
+func New(cfg Config, opts Options) (*Server, error) {
+	cfg, err := cfg.Resolve()
+	if err != nil {
+		return nil, err
+	}
+	if opts.Logger == nil {
+		opts.Logger = slog.Default()
+	}
+	if opts.Listen == nil {
+		opts.Listen = net.Listen
+	}
+	if opts.Dial == nil {
+		opts.Dial = (&net.Dialer{KeepAlive: -1}).DialContext
+	}
+	s := &Server{opts: opts, log: opts.Logger, started: time.Now(), budget: stream.NewBudget(int64(cfg.Limits.BufferMemory))}
+	s.plan.Store(&plan{})
+	if s.telemetry, err = telemetry.New(telemetryOptions(&cfg), (*inspector)(s).Status, s.log); err != nil {
+		return nil, err
+	}
+	s.ctx, s.cut = context.WithCancel(context.Background())
+	s.backendLimits = &h2.Limits{Budget: s.budget, HeaderSize: backendHeaderSize, HeaderTimeout: 10 * time.Second}
+	s.keys = keyfile.NewStore(s.log)
+	s.relay = exchange.NewRelay(s.budget, s.telemetry.Cluster(""), s.log)
+	if err := s.apply(&cfg); err != nil {
+		return nil, errors.Join(err, s.release())
+	}
+	return s, nil
+}
+
+func telemetryOptions(cfg *Config) telemetry.Options {
+	t := cfg.Telemetry
+	return telemetry.Options{
+		AccessLogPath: cfg.AccessLog.Path,
+		OTLPEndpoint:  t.OTLPEndpoint, OTLPProtocol: t.OTLPProtocol, OTLPMetrics: t.Metrics, Traces: t.Traces,
+	}
+}
+
+// Reload changes to cfg, or returns an error and changes nothing. Open streams, pooled connections and
+// backend states survive. A backend that is no longer listed is drained.
+func (s *Server) Reload(cfg Config) error {
+	cfg, err := cfg.Resolve()
+	if err == nil {
+		err = s.apply(&cfg)
+	}
+	s.noteReload(err)
+	return err
+}
+
+func (s *Server) noteReload(err error) {
+	var problem *string
+	if err != nil {
+		problem = new(err.Error())
+	}
+	s.reloadErr.Store(problem)
+	s.telemetry.Reloaded(err)
+}
+
+// Inspect is for the kproxy command. The type of its result is internal, and may change in any release.
+func (s *Server) Inspect() inspect.Server { return (*inspector)(s) }

@@ -1,0 +1,107 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/kproxy/kproxy/internal/exchange"
+	"github.com/kproxy/kproxy/internal/h1"
+	"github.com/kproxy/kproxy/internal/reason"
+)
+
+const (
+	// drainPoll is how often a stopping server looks at what is left.
+	drainPoll = 50 * time.Millisecond
+	// idleGrace is how long an HTTP/1.1 connection must have been unused before a stopping server closes it.
+	// One that is in use is told in its next response instead, which loses no request.
+	idleGrace = 2 * time.Second
+	// flushTimeout bounds the wait for telemetry's last export.
+	flushTimeout = 3 * time.Second
+)
+
+var errShutDown = errors.New("kproxy is shutting down")
+
+// Shutdown stops accepting, sends GOAWAY, ends watches cleanly, and waits for other requests and tunnels.
+// When ctx ends, it cuts what is left and says so in its error. Either way the Server is then closed.
+func (s *Server) Shutdown(ctx context.Context) error {
+	s.mu.Lock()
+	repeated := s.shutDown
+	s.shutDown = true
+	s.mu.Unlock()
+	if repeated {
+		return errShutDown
+	}
+	s.stopping.Store(true)
+	for _, l := range s.plan.Load().listeners {
+		l.socket.close()
+	}
+	var err error
+	if left := s.drain(ctx, nil); left > 0 {
+		err = fmt.Errorf("cut %d client connections that were still open: %w", left, ctx.Err())
+	}
+	return errors.Join(err, s.release())
+}
+
+// drain sends away the connections of one listener, or all if it is nil. It returns how many it had to cut.
+func (s *Server) drain(ctx context.Context, of *listener) (cut int) {
+	ticker := time.NewTicker(drainPoll)
+	defer ticker.Stop()
+	for {
+		conns := s.conns.of(of)
+		if len(conns) == 0 {
+			return 0
+		}
+		if ctx.Err() != nil {
+			for _, c := range conns {
+				_ = c.raw.Close()
+			}
+			return len(conns)
+		}
+		var clients []*exchange.Client
+		for _, c := range conns {
+			if client := s.sendAway(c); client != nil {
+				clients = append(clients, client)
+			}
+		}
+		exchange.EndWatches(ctx, clients, nil, reason.Shutdown)
+		select {
+		case <-ticker.C:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// sendAway returns the connection's client, if it has got that far.
+func (s *Server) sendAway(c *clientConn) *exchange.Client {
+	served := c.served.Load()
+	if served == nil {
+		// It has yet to say which protocol it speaks, and may be no more than a balancer's check.
+		if time.Since(c.accepted) >= idleGrace {
+			_ = c.raw.Close()
+		}
+		return nil
+	}
+	if served.conn.GoAway() {
+		s.telemetry.Cluster("").GoAway(reason.Shutdown)
+	}
+	if conn, ok := served.conn.(*h1.Conn); ok {
+		conn.CloseIfIdleFor(idleGrace)
+	}
+	return served.client
+}
+
+// release ends every goroutine of a Server whose listeners have closed.
+func (s *Server) release() error {
+	s.cut()
+	for _, c := range s.plan.Load().clusters {
+		s.running.Go(c.close)
+	}
+	s.running.Wait()
+	s.relay.Close()
+	s.keys.Close()
+	ctx, cancel := context.WithTimeout(context.Background(), flushTimeout)
+	defer cancel()
+	return s.telemetry.Close(ctx)
+}
