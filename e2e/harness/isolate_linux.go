@@ -74,8 +74,11 @@ func waitForwardingSignals(cmd *exec.Cmd) (exitCode int) {
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT)
 	defer signal.Stop(signals)
-	done := make(chan error, 1)
-	go func() { done <- cmd.Wait() }()
+	done := make(chan struct{})
+	go func() {
+		_ = cmd.Wait() // ProcessState has the result.
+		close(done)
+	}()
 	for {
 		select {
 		case s := <-signals:

@@ -143,3 +143,20 @@ func NeedMinor(t testing.TB, cp *ControlPlane, minor int, feature string) {
 		t.Skipf("%s needs Kubernetes 1.%d; this is 1.%d", feature, minor, cp.Minor)
 	}
 }
+
+// Steer is Proxy.Steer for a test.
+func Steer(t testing.TB, p *Proxy, s *APIServer, open func()) {
+	t.Helper()
+	Check(t, p.Steer(t.Context(), s.Address, func() error {
+		open()
+		return nil
+	}))
+}
+
+// WatchesMoved is Proxy.WatchesMoved for a test.
+func WatchesMoved(t testing.TB, p *Proxy) int {
+	t.Helper()
+	n, err := p.WatchesMoved(t.Context())
+	Check(t, err)
+	return n
+}
