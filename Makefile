@@ -1,0 +1,50 @@
+GOLANGCI_LINT_VERSION := v2.15.0
+
+# The same folder as Go's os.UserCacheDir, in which the end-to-end tests keep their control plane.
+ifeq ($(shell uname -s),Darwin)
+CACHE := $(HOME)/Library/Caches/kproxy
+else
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kproxy
+endif
+GOLANGCI_LINT := $(CACHE)/tools/golangci-lint
+
+# The race detector needs a C compiler. Nothing else does.
+RACE := $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
+E2E ?= ./...
+
+.PHONY: help build test test-unit test-e2e control-plane lint vet demo dist
+.NOTPARALLEL:
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
+
+build: ## Build bin/kproxy
+	CGO_ENABLED=0 go build -o bin/kproxy ./cmd/kproxy
+
+demo: ## Freeze a real apiserver under a watch, and show what the client sees
+	@CGO_ENABLED=0 go -C e2e run ./demo
+
+test: test-unit test-e2e ## Run the unit tests and the end-to-end tests
+
+test-unit: ## Run the unit tests
+	go test $(RACE) $(TESTFLAGS) ./...
+
+# One package at a time, since each runs a control plane. Go's test cache cannot see that kproxy has changed.
+test-e2e: build control-plane ## Run the end-to-end tests; narrow them with E2E=./watches TESTFLAGS='-v -run Quiet'
+	KPROXY_BIN="$${KPROXY_BIN:-$(CURDIR)/bin/kproxy}" CGO_ENABLED=0 go -C e2e test -p 1 -count=1 -timeout 20m $(E2E) $(TESTFLAGS)
+
+control-plane: ## Build etcd, kube-apiserver and kubectl if they are missing, and print their folder
+	@CGO_ENABLED=0 go -C e2e run ./assets
+
+lint: ## Run golangci-lint on both modules
+	@"$(GOLANGCI_LINT)" version 2>/dev/null | grep -qF 'version $(GOLANGCI_LINT_VERSION:v%=%) ' || \
+		CGO_ENABLED=0 GOBIN="$(CACHE)/tools" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+	CGO_ENABLED=0 "$(GOLANGCI_LINT)" run ./...
+	cd e2e && CGO_ENABLED=0 "$(GOLANGCI_LINT)" run ./...
+
+vet: ## Run go vet on both modules
+	CGO_ENABLED=0 go vet ./...
+	CGO_ENABLED=0 go -C e2e vet ./...
+
+dist: ## Build the release files into dist/
+	deploy/dist.sh
