@@ -206,6 +206,20 @@ func TestDryRunCountsAndLeavesTheDecisionToLaterRules(t *testing.T) {
 		inspect.Policy{Name: "eve", Matched: 1, Refused: 1})
 }
 
+func TestOneTicketReleasesEveryRuleThatCounted(t *testing.T) {
+	s := newSet(Rule{Name: "a", DryRun: true}, Rule{Name: "b", DryRun: true}, Rule{Name: "c"})
+	ticket := wantCode(t, s, pods, user("ann"), 0).Ticket
+	for _, want := range []int{1, 0} {
+		for _, status := range s.Status() {
+			if status.InFlight != want {
+				t.Errorf("got %+v, want %d in flight", status, want)
+			}
+		}
+		ticket.Release()
+		ticket = Ticket{}
+	}
+}
+
 func TestAFloodIsLoggedOncePerInterval(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var out bytes.Buffer
@@ -303,7 +317,7 @@ func TestOverflowDebtFollowsAKeyIntoItsOwnEntry(t *testing.T) {
 		}
 		for _, want := range []int{5, 1} {
 			got := 0
-			for table.take(sameRow, p, c) == 0 {
+			for got <= want && table.take(sameRow, p, c) == 0 {
 				got++
 			}
 			if got != want {
