@@ -26,6 +26,7 @@ Write a configuration with "kproxy init", try it with "kproxy check", and serve 
 		return fmt.Errorf("%w; see \"%s --help\"", err, cmd.CommandPath())
 	})
 	root.AddCommand(
+		newRunCommand(),
 		newImportCommand(),
 		newInitCommand(),
 		newValidateCommand(),

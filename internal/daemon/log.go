@@ -1,0 +1,51 @@
+package daemon
+
+import (
+	"context"
+	"io"
+	"log/slog"
+	"sync/atomic"
+
+	"github.com/kproxy/kproxy/proxy"
+)
+
+// logSettings steer a logger, and every logger derived from it, while they are in use.
+type logSettings struct {
+	level slog.LevelVar
+	json  atomic.Bool
+}
+
+func newLogger(w io.Writer) (*logSettings, *slog.Logger) {
+	s := new(logSettings)
+	opts := &slog.HandlerOptions{Level: &s.level}
+	return s, slog.New(logHandler{s, slog.NewTextHandler(w, opts), slog.NewJSONHandler(w, opts)})
+}
+
+func (s *logSettings) apply(c proxy.Log) {
+	_ = s.level.UnmarshalText([]byte(c.Level)) // A resolved configuration has only levels that slog knows.
+	s.json.Store(c.Format == "json")
+}
+
+type logHandler struct {
+	settings   *logSettings
+	text, json slog.Handler
+}
+
+func (h logHandler) Enabled(ctx context.Context, level slog.Level) bool {
+	return h.text.Enabled(ctx, level)
+}
+
+func (h logHandler) Handle(ctx context.Context, r slog.Record) error {
+	if h.settings.json.Load() {
+		return h.json.Handle(ctx, r)
+	}
+	return h.text.Handle(ctx, r)
+}
+
+func (h logHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
+	return logHandler{h.settings, h.text.WithAttrs(attrs), h.json.WithAttrs(attrs)}
+}
+
+func (h logHandler) WithGroup(name string) slog.Handler {
+	return logHandler{h.settings, h.text.WithGroup(name), h.json.WithGroup(name)}
+}

@@ -1,0 +1,62 @@
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+)
+
+// stop fails readiness, gives load balancers time to notice, and drains. Another signal cuts it short.
+func (d *daemon) stop() {
+	close(d.leaving)
+	times := d.cfg.Load().Shutdown
+	d.log.Info("stopping", "delay", times.Delay, "timeout", times.Timeout)
+	allowance := times.Delay + times.Timeout + 10*time.Second
+	d.systemd.notify(fmt.Sprintf("STOPPING=1\nSTATUS=stopping\nEXTEND_TIMEOUT_USEC=%d", allowance.Microseconds()))
+	d.server.Inspect().BeginShutdown()
+	select {
+	case <-time.After(times.Delay):
+		d.drain(times.Timeout, 0)
+	case <-d.stops:
+		d.drain(0, 0)
+	}
+	d.admin.close(true)
+	d.log.Info("stopped")
+}
+
+// retire drains a process whose sockets a successor now serves.
+func (d *daemon) retire() {
+	close(d.leaving)
+	times := d.cfg.Load().Shutdown
+	d.replaced.Store(true)
+	d.admin.retireAll()
+	d.sockets.release()
+	d.drain(times.UpgradeTimeout, times.Timeout)
+	d.admin.close(false)
+	d.log.Info("stopped after an upgrade")
+}
+
+// drain gives open streams until timeout. A signal to stop leaves them at most afterSignal, and a further one nothing.
+func (d *daemon) drain(timeout, afterSignal time.Duration) {
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	defer cancel()
+	wg.Go(func() {
+		defer cancel()
+		select {
+		case <-ctx.Done():
+			return
+		case <-d.stops:
+		}
+		select {
+		case <-ctx.Done():
+		case <-d.stops:
+		case <-time.After(afterSignal):
+		}
+	})
+	if err := d.server.Shutdown(ctx); err != nil {
+		d.log.Warn("cut what was still open", "error", err)
+	}
+}
