@@ -20,7 +20,6 @@ import (
 	"github.com/kproxy/kproxy/internal/h1"
 	"github.com/kproxy/kproxy/internal/h2"
 	"github.com/kproxy/kproxy/internal/kube"
-	"github.com/kproxy/kproxy/internal/reason"
 	"github.com/kproxy/kproxy/internal/socket"
 )
 
@@ -148,11 +147,8 @@ func (c *clientConn) Route(authority, target string) exchange.Route {
 	if cluster == nil {
 		return route
 	}
-	if route.Upstream = cluster.up; cluster.allowed != nil && !cluster.allowed.contain(c.source) {
-		route.Status, route.Reason = http.StatusForbidden, reason.SourceDenied
-		route.Problem = fmt.Sprintf("%s is not among the cluster's allowed_sources", c.source)
-	}
-	return route
+	route.Upstream = cluster.up
+	return cluster.admitSource(route, c.source)
 }
 
 // connSet is the open client connections.

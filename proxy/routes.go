@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/http"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -114,4 +115,12 @@ func (s site) match(target string) (c *clusterPlan, rest string) {
 		}
 	}
 	return nil, target
+}
+
+func (c *clusterPlan) admitSource(route exchange.Route, source netip.Addr) exchange.Route {
+	if c.allowed != nil && !c.allowed.contain(source) {
+		route.Status, route.Reason = http.StatusForbidden, reason.SourceDenied
+		route.Problem = fmt.Sprintf("%s is not among the cluster's allowed_sources", source)
+	}
+	return route
 }

@@ -37,6 +37,7 @@ Write a configuration with "kproxy init", try it with "kproxy check", and serve 
 		newDrainCommand(),
 		newUndrainCommand(),
 		newCheckCommand(),
+		newExplainCommand(),
 		newVersionCommand(),
 	)
 	return root
