@@ -14,9 +14,6 @@ import (
 
 // listenUnix makes a socket that only its owner can use. Closing it leaves the file, which a successor may share.
 func listenUnix(path string) (net.Listener, error) {
-	if limit := len(syscall.RawSockaddrUnix{}.Path) - 1; len(path) > limit {
-		return nil, fmt.Errorf("%s is longer than the %d bytes that a socket's path may have; choose a shorter one", path, limit)
-	}
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return nil, err
 	}
