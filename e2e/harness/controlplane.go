@@ -87,6 +87,12 @@ func (cp *ControlPlane) start(ctx context.Context, o Options) (err error) {
 	if cp.Minor, err = apiserverMinor(ctx, cp.Assets); err != nil {
 		return err
 	}
+	if cp.Minor < 26 {
+		// These apiservers ignore a request for a streaming list, so an informer would wait for its end for ever.
+		if err := os.Setenv("KUBE_FEATURE_WatchListClient", "false"); err != nil {
+			return err
+		}
+	}
 	if cp.PKI, err = NewPKI(filepath.Join(cp.Dir, "pki")); err != nil {
 		return err
 	}

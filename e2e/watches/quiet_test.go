@@ -1,0 +1,129 @@
+package watches
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/kproxy/kproxy/e2e/harness"
+	"github.com/kproxy/kproxy/e2e/witness"
+	"github.com/kproxy/kproxy/internal/inspect"
+)
+
+// newCustomKind defines a resource that no apiserver has served yet.
+func newCustomKind(t *testing.T, cp *harness.ControlPlane) witness.Kind {
+	t.Helper()
+	group := strings.ToLower(rand.Text()) + ".example.com"
+	definition := fmt.Sprintf(`{"metadata": {"name": "widgets.%s"}, "spec": {"group": %[1]q, "scope": "Namespaced",
+		"names": {"plural": "widgets", "kind": "Widget"},
+		"versions": [{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}}]}}`, group)
+	check(t, cp.APIServers[0].Clientset(cp.AdminToken).RESTClient().Post().AbsPath("/apis/apiextensions.k8s.io/v1/customresourcedefinitions").
+		SetHeader("Content-Type", witness.JSON).Body([]byte(definition)).Do(t.Context()).Error())
+	for _, s := range cp.APIServers {
+		client := s.HTTPClient(cp.AdminToken)
+		harness.Eventually(t, func(ctx context.Context) error {
+			_, err := harness.Get(ctx, client, s.URL()+"/apis/"+group+"/v1") // Discovery starts no cache.
+			return err
+		})
+	}
+	return witness.Kind{GroupVersionResource: schema.GroupVersionResource{Group: group, Version: "v1", Resource: "widgets"}, Name: "Widget"}
+}
+
+// quietWatches are a Secret watch and a custom-resource watch with no event to advance their
+// cursors, which an apiserver rejects if its cache started after them.
+type quietWatches struct {
+	t        *testing.T
+	proxy    *harness.Proxy
+	noise    *witness.Journal
+	journals []*witness.Journal
+	watches  []*witness.Watch
+	// serving has the watches at first; other has never served the custom resource.
+	serving, other *harness.APIServer
+}
+
+// settling is the time that kproxy is given to prepare a backend.
+const settling = 5 * time.Second
+
+func openQuietWatches(t *testing.T, cp *harness.ControlPlane) *quietWatches {
+	kinds := []witness.Kind{witness.Secrets, newCustomKind(t, cp)}
+	// Like a real client, this one lists and then watches. Sticky keeps both on one backend, without a drain.
+	q := &quietWatches{t: t, proxy: harness.NewProxy(t, cp, harness.ProxyOptions{Cluster: "balancer: {policy: sticky}"})}
+	q.noise = witness.MustJournal(t, cp, cp.APIServers[0].Endpoint, witness.ConfigMaps)
+	client := q.proxy.HTTPClient(cp.Admin)
+	first := witness.MustWatch(t, client, q.proxy.URL()+q.noise.WatchPath(), witness.JSON)
+	q.serving, q.other = busiest(t, q.proxy, cp.APIServers, 1)
+	first.Close()
+	for _, kind := range kinds {
+		q.journals = append(q.journals, witness.MustJournal(t, cp, q.serving.Endpoint, kind))
+	}
+	q.makeNoise(q.serving)
+	for _, j := range q.journals {
+		q.watches = append(q.watches, witness.MustWatch(t, client, q.proxy.URL()+j.WatchPath(), witness.JSON))
+	}
+	time.Sleep(settling)
+	return q
+}
+
+// busiest waits until kproxy has that many watches open, and returns first the one of two backends that has more.
+func busiest(t *testing.T, proxy *harness.Proxy, pair []*harness.APIServer, watches int) (more, fewer *harness.APIServer) {
+	t.Helper()
+	check(t, proxy.AwaitStatus(t.Context(), func(status inspect.Status) error {
+		counts := map[string]int{}
+		for _, b := range status.Clusters[0].Backends {
+			counts[b.Address] = b.Streams.Watches
+		}
+		if more, fewer = pair[0], pair[1]; counts[more.Address] < counts[fewer.Address] {
+			more, fewer = fewer, more
+		}
+		if counts[more.Address]+counts[fewer.Address] != watches {
+			return fmt.Errorf("the watches by backend are %v, want %d in all", counts, watches)
+		}
+		return nil
+	}))
+	return more, fewer
+}
+
+// makeNoise moves etcd's revision past the cursors.
+func (q *quietWatches) makeNoise(via *harness.APIServer) {
+	q.noise.Via(via.Endpoint)
+	check(q.t, q.noise.Cycle(q.t.Context(), "noise"))
+}
+
+func (q *quietWatches) wantAlive(via *harness.APIServer, moves int) {
+	q.t.Helper()
+	for i, j := range q.journals {
+		j.Via(via.Endpoint)
+		check(q.t, j.Cycle(q.t.Context(), "at-last"))
+		if err := q.watches[i].Expect(q.t.Context(), j.Events()); err != nil {
+			q.t.Errorf("%s: %v", j.Path(), err)
+		}
+	}
+	if !q.t.Failed() {
+		wantMoves(q.t, q.proxy, moves*len(q.watches))
+	}
+}
+
+func TestQuietWatchesSurviveAKill(t *testing.T) {
+	q := openQuietWatches(t, harness.Shared(t))
+	q.serving.Kill()
+	q.wantAlive(q.other, 1)
+}
+
+func TestQuietWatchesSurviveARollingRestart(t *testing.T) {
+	q := openQuietWatches(t, harness.Shared(t))
+	roll := func(s, peer *harness.APIServer) {
+		check(t, s.Stop(t.Context())) // It fails if open watches hold the apiserver up until SIGKILL.
+		q.makeNoise(peer)
+		check(t, s.Start(t.Context()))
+		check(t, q.proxy.AwaitHealthy(t.Context()))
+	}
+	roll(q.serving, q.other)
+	time.Sleep(settling)
+	roll(q.other, q.serving)
+	q.wantAlive(q.serving, 2)
+}
