@@ -69,6 +69,7 @@ func Run(path string) error {
 	signal.Ignore(syscall.SIGPIPE)
 	d.logs, d.log = newLogger(os.Stderr)
 	slog.SetDefault(d.log)
+	tuneCollector()
 
 	old, err := findPredecessor()
 	if err != nil {

@@ -1,0 +1,32 @@
+package daemon
+
+import (
+	"os"
+	"runtime"
+	"runtime/debug"
+	"runtime/metrics"
+)
+
+// Go lets the heap double between two collections. kproxy's heap is mostly watches and connections that stay for
+// hours, and a request leaves little garbage, so that would nearly double their cost to save few collections.
+const (
+	minHeadroom        = 8 << 20
+	minHeadroomPercent = 30
+	maxHeadroomPercent = 200
+)
+
+// tuneCollector sets the room for garbage anew after each collection, unless the operator has set GOGC.
+func tuneCollector() {
+	if os.Getenv("GOGC") != "" {
+		return
+	}
+	samples := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/stack:bytes"}}
+	metrics.Read(samples)
+	debug.SetGCPercent(headroomPercent(samples[0].Value.Uint64() + samples[1].Value.Uint64()))
+	// The next collection finds this object unreachable. It holds a pointer, so it shares its memory with no other.
+	runtime.AddCleanup(new(*byte), func(struct{}) { tuneCollector() }, struct{}{})
+}
+
+func headroomPercent(live uint64) int {
+	return int(min(max(100*minHeadroom/max(live, 1), minHeadroomPercent), maxHeadroomPercent))
+}
