@@ -126,6 +126,8 @@ clusters:
     serving_tls:
       cert_file: staging/apiserver.crt
       key_file: staging/apiserver.key
+    # Admits only clients that hold a certificate from this CA, whatever they then authenticate with. Default: all.
+    required_client_ca_file: staging/gate-ca.crt
     discovery:
       dns:
         name: control-plane.staging.example.com   # A and AAAA records; SRV if it begins with "_"

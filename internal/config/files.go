@@ -37,6 +37,7 @@ func checkFiles(c proxy.Config, opts Options, r *report) {
 	for i, cluster := range c.Clusters {
 		key, id, slices := item("clusters", i), cluster.Identity, cluster.Discovery.EndpointSlices
 		f.pair(key+".serving_tls.", cluster.ServingTLS.CertFile, cluster.ServingTLS.KeyFile)
+		f.certificates(key+".required_client_ca_file", cluster.RequiredClientCAFile)
 		f.certificates(key+".tls.ca_file", cluster.TLS.CAFile)
 		f.certificates(key+".identity.client_ca_file", id.ClientCAFile)
 		f.pair(key+".identity.proxy_", id.ProxyCertFile, id.ProxyKeyFile)

@@ -53,6 +53,10 @@ func (x *exchange) beginLocked(req *stream.Request) {
 		x.rare().span = x.up.Meter.StartSpan(&info, x.method, fields.Get("traceparent"), fields.Get("tracestate"))
 	}
 
+	if err := rules.Auth.PassGate(x.client.peer, x.started); err != nil {
+		x.refuseLocked(http.StatusUnauthorized, 0, reason.Unauthorized, err.Error())
+		return
+	}
 	if peer := x.client.peer; peer != nil {
 		// As at the apiserver, a bad certificate falls back on a token, but never on being anonymous.
 		if x.user, err = rules.Auth.Certificate(peer, x.started); err != nil && !x.profile.hasToken {
@@ -158,17 +162,14 @@ func (x *exchange) clearedLocked(now age) bool {
 	if x.extras().stopVetting != nil {
 		return false
 	}
-	if x.user == nil {
-		return true
-	}
 	auth := x.up.Rules().Auth
 	if now > 0 {
-		if _, err := auth.Certificate(x.client.peer, x.started.Add(now)); err != nil {
+		if err := x.recheck(auth, x.started.Add(now)); err != nil {
 			x.turnAwayLocked(http.StatusUnauthorized, reason.Unauthorized, err.Error())
 			return false
 		}
 	}
-	if !auth.NeedsAuthorization(x.profile.fields) || x.extras().mayImpersonate {
+	if x.user == nil || !auth.NeedsAuthorization(x.profile.fields) || x.extras().mayImpersonate {
 		return true
 	}
 	user, fields := x.user, x.profile.fields
@@ -182,6 +183,15 @@ func (x *exchange) clearedLocked(now age) bool {
 		}
 	})
 	return false
+}
+
+// recheck says why the client's certificate no longer does what it did when the request came.
+func (x *exchange) recheck(auth *identity.Authenticator, now time.Time) error {
+	err := auth.PassGate(x.client.peer, now)
+	if err == nil && x.user != nil {
+		_, err = auth.Certificate(x.client.peer, now)
+	}
+	return err
 }
 
 // turnAwayLocked deals with a caller who may make no further attempt. One that is under way runs its course.

@@ -92,13 +92,8 @@ func (x *exchange) lend(e *errand) (req stream.Request, lane pool.Lane, ok bool)
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	auth := x.up.Rules().Auth
-	if x.done {
+	if x.done || x.recheck(auth, time.Now()) != nil || x.user != nil && auth.NeedsAuthorization(x.profile.fields) {
 		return req, lane, false
-	}
-	if x.user != nil {
-		if _, err := auth.Certificate(x.client.peer, time.Now()); err != nil || auth.NeedsAuthorization(x.profile.fields) {
-			return req, lane, false
-		}
 	}
 	fields, lane := x.credentials(nil)
 	fields = slices.DeleteFunc(fields, func(f stream.Field) bool {

@@ -28,6 +28,7 @@ var (
 	errNoCertificate = errors.New("no client certificate was presented")
 	errNotConfigured = errors.New("kproxy is not configured to pass on client certificates for this cluster; " +
 		"use a token, or set the cluster's identity")
+	errGate      = errors.New("this cluster needs a client certificate from its required_client_ca_file")
 	errNotLoaded = errors.New("kproxy cannot pass on client certificates until the files of the cluster's identity are loaded")
 )
 
@@ -43,6 +44,7 @@ type Peer struct {
 type verdict struct {
 	roots       *x509.CertPool
 	from, until time.Time
+	trusted     bool // the chain is good, even if its subject is no user
 	user        *User
 	err         error
 }
@@ -67,11 +69,30 @@ func (a *Authenticator) Certificate(p *Peer, now time.Time) (*User, error) {
 		// Nil roots would mean the system's, and without its own credential kproxy would be anonymous.
 		return nil, errNotLoaded
 	}
-	v := p.remembered(roots, now)
-	if v == nil {
-		v = p.verifyOnce(roots, now)
-	}
+	v := p.verdictAt(roots, now)
 	return v.user, v.err
+}
+
+// PassGate says why p, which may be nil, is kept out of the cluster at now. The error is meant for the client.
+func (a *Authenticator) PassGate(p *Peer, now time.Time) error {
+	roots := a.opts.RequiredCA.Get()
+	switch {
+	case a.opts.RequiredCA == nil:
+		return nil
+	case p == nil || roots == nil:
+		return errGate
+	}
+	if v := p.verdictAt(roots, now); !v.trusted {
+		return fmt.Errorf("%w: %w", errGate, v.err)
+	}
+	return nil
+}
+
+func (p *Peer) verdictAt(roots *x509.CertPool, now time.Time) *verdict {
+	if v := p.remembered(roots, now); v != nil {
+		return v
+	}
+	return p.verifyOnce(roots, now)
 }
 
 func (p *Peer) remembered(roots *x509.CertPool, now time.Time) *verdict {
@@ -114,18 +135,17 @@ func verify(presented []*x509.Certificate, roots *x509.CertPool, now time.Time) 
 	for _, cert := range presented[1:] {
 		opts.Intermediates.AddCert(cert)
 	}
-	var user *User
+	const invalid = "the client certificate is not valid for this cluster: %w"
 	chains, err := leaf.Verify(opts)
-	if err == nil {
-		user, err = userOf(leaf)
-	}
 	if err != nil {
-		err = fmt.Errorf("the client certificate is not valid for this cluster: %w", err)
-		return &verdict{roots: roots, from: now.Add(-refusalLife), until: now.Add(refusalLife), err: err}
+		return &verdict{roots: roots, from: now.Add(-refusalLife), until: now.Add(refusalLife), err: fmt.Errorf(invalid, err)}
 	}
 
 	// When this chain runs out, the next verification finds any other that is still good.
-	v := &verdict{roots: roots, from: leaf.NotBefore, until: leaf.NotAfter, user: user}
+	v := &verdict{roots: roots, from: leaf.NotBefore, until: leaf.NotAfter, trusted: true}
+	if v.user, err = userOf(leaf); err != nil {
+		v.err = fmt.Errorf(invalid, err)
+	}
 	for _, cert := range chains[0][1:] {
 		if cert.NotBefore.After(v.from) {
 			v.from = cert.NotBefore

@@ -25,6 +25,8 @@ type Options struct {
 	ClientCA   *keyfile.CA
 	ProxyCert  *keyfile.Pair
 	ProxyToken *keyfile.Token
+	// RequiredCA, unless nil, must have issued every client's certificate.
+	RequiredCA *keyfile.CA
 	// The names of the request headers; empty means the conventional one.
 	UserHeader, GroupHeader, UIDHeader, ExtraPrefix string
 	// Plain and Privileged reach some living backend, without and with the proxy certificate.

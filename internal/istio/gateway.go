@@ -32,6 +32,8 @@ type server struct {
 	// mode is "" for clear text, else Istio's TLS mode. A TCP server counts as PASSTHROUGH.
 	mode        string
 	certificate keyPair
+	// gate is the CA of the certificates that a MUTUAL server demands.
+	gate keyFile
 	// anyName says that the server cannot see which host a client asks for.
 	anyName         bool
 	redirects, used bool
@@ -102,6 +104,9 @@ func (s *server) readProtocol() bool {
 	if terminates {
 		s.mode = mode
 		s.readCertificate(tls)
+		if mode == "MUTUAL" {
+			s.readGate(tls)
+		}
 	}
 	return true
 }
@@ -117,6 +122,23 @@ func (s *server) readCertificate(tls value) {
 	s.certificate = pairFrom(secret, tls.get("serverCertificate"), tls.get("privateKey"), "the serving certificate of "+s.gateway.object.String())
 	if s.certificate == (keyPair{}) {
 		s.at.get("tls").mistake("names no certificate; set credentialName, or serverCertificate and privateKey")
+	}
+}
+
+// readGate looks where Istio does: in a Secret of its own, else the certificate's Secret, else a file.
+func (s *server) readGate(tls value) {
+	secret := tls.get("credentialName")
+	if names := tls.get("credentialNames").items(); len(names) > 0 {
+		secret = names[0]
+	}
+	if own := tls.get("caCertCredentialName"); own.text() != "" {
+		secret = own
+	}
+	const content = "the CA of the client certificates that the gateway demanded"
+	if secret.text() != "" {
+		s.gate = secretFile(secret, "ca.crt")
+	} else {
+		s.gate = cmp.Or(fileFrom(tls.get("caCertificates"), content), keyFile{safeName(s.gateway.object.name) + "/gate-ca.crt", content})
 	}
 }
 

@@ -152,8 +152,13 @@ func TestFleet(t *testing.T) {
 	r.wantReport(t, unnecessary, "redirects to HTTPS", "folded into one cluster", "outlierDetection")
 
 	r = run(Options{}, fixture(t, "fleet.yaml", "OPTIONAL_MUTUAL", "MUTUAL, caCertificates: /ca.crt"))
-	r.load(t)
-	r.wantReport(t, warning, "does not insist", "only the CA that the apiserver trusts")
+	for _, k := range r.load(t).Clusters {
+		if gated := strings.HasSuffix(k.RequiredClientCAFile, "/secrets/prod/ca.crt"); gated != (k.Name == "prod") {
+			t.Errorf("cluster %s has required_client_ca_file %q", k.Name, k.RequiredClientCAFile)
+		}
+	}
+	r.wantReport(t, keyFiles, "secrets/prod/ca.crt")
+	r.wantReport(t, warning, "only the CA that the apiserver trusts")
 }
 
 func manifest(kind, name, spec string) string {

@@ -46,7 +46,7 @@ type plannedCluster struct {
 	Origin, Name, PathPrefix string
 	Hosts, Sources           []string
 	Serving, Proxy           keyPair
-	CA, ClientCA             keyFile
+	CA, ClientCA, Gate       keyFile
 	DiscoveryCA, Token       keyFile
 }
 
@@ -108,7 +108,9 @@ func (c *converter) assemble(placements []*placement) plan {
 		a.certificates[p.site] = cmp.Or(a.certificates[p.site], certificate)
 		a.defaults[s.listener] = cmp.Or(a.defaults[s.listener], certificate)
 	}
-	groups := groupBy(placements, func(p *placement) string { return fmt.Sprintf("%s %q %q", p.target.name, p.prefix, p.sources) })
+	groups := groupBy(placements, func(p *placement) string {
+		return fmt.Sprintf("%s %q %q %q", p.target.name, p.prefix, p.sources, p.site.server.gate.Path)
+	})
 	for _, g := range groups {
 		for _, p := range g.placements {
 			key := hostOn{p.site.server.listener, p.site.host}
@@ -227,7 +229,7 @@ func (a assembler) cluster(g *group, name string) *plannedCluster {
 	first := g.placements[0]
 	t := first.target
 	out := &plannedCluster{Endpoints: t.Endpoints, Settings: t.Settings, Name: name, PathPrefix: first.prefix, Sources: first.sources}
-	out.Origin = document.Printable(first.origin.String())
+	out.Origin, out.Gate = document.Printable(first.origin.String()), first.site.server.gate
 	if g.hosts[0] != anyHost {
 		out.Hosts = g.hosts
 	}
@@ -250,7 +252,7 @@ func (a assembler) cluster(g *group, name string) *plannedCluster {
 	if out.ServerName = cmp.Or(out.ServerName, t.DNSName); t.Service != "" {
 		out.ServerName = cmp.Or(out.ServerName, "kubernetes")
 	}
-	a.require(out.Serving.Cert, out.Serving.Key, out.CA, out.ClientCA, out.Proxy.Cert, out.Proxy.Key, out.DiscoveryCA, out.Token)
+	a.require(out.Serving.Cert, out.Serving.Key, out.Gate, out.CA, out.ClientCA, out.Proxy.Cert, out.Proxy.Key, out.DiscoveryCA, out.Token)
 
 	var addresses []string
 	for _, l := range g.listeners {
@@ -267,10 +269,7 @@ func (a assembler) passCertificatesOn(out *plannedCluster, p *placement) {
 		keyFile{t.name + "/front-proxy-client.crt", "a certificate that the apiserver's --requestheader-client-ca-file trusts"},
 		keyFile{t.name + "/front-proxy-client.key", "its key, which can assert any user"},
 	})
-	switch s.mode {
-	case "MUTUAL":
-		s.at.remark(warning, "kproxy asks for a client certificate but does not insist, so clients without one reach the apiserver, which decides about them; allowed_sources can keep them out")
-	case "PASSTHROUGH":
+	if s.mode == "PASSTHROUGH" {
 		// Clients verified the apiserver by this name, so its certificate holds it.
 		if p.site.host[0] != '*' {
 			out.ServerName = cmp.Or(out.ServerName, p.site.host)
