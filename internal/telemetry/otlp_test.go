@@ -77,14 +77,15 @@ func TestExport(t *testing.T) {
 				t.Errorf("traceparent %q is not a child of the client's", got)
 			}
 			r.Span.Attempt("a:6443", "")
-			if err := tel.Reconfigure(o); err != nil {
-				t.Fatal(err)
+			before := tel.exporters.Load()
+			if err := tel.Reconfigure(o); err != nil || tel.exporters.Load() != before {
+				t.Fatalf("a reload with the same options replaced the exporters, or failed: %v", err)
 			}
 			r.Span.Move("b:6443", reason.BackendDead, reason.Moved)
 			c.Request(r)
 			stop(t, tel)
 
-			spans := collector.want(t, paths[0], "watch pods", "a:6443", "b:6443", "backend_dead", "not UTF-8")
+			spans := collector.want(t, paths[0], "watch pods", "a:6443", "b:6443", "backend_dead", "not UTF-8 \uFFFD")
 			if strings.Contains(spans, "hunter2") || strings.Contains(spans, "alice") {
 				t.Error("the span holds the query or the user")
 			}
