@@ -14,6 +14,7 @@ func NewTracker(r *kube.Request, query, accept string) Tracker {
 	text, _ := kube.QueryValue(query, "resourceVersion")
 	version, err := strconv.ParseUint(text, 10, 64)
 	snapshot, named := kube.QueryBool(query, "sendInitialEvents")
+	match, _ := kube.QueryValue(query, "resourceVersionMatch")
 	switch {
 	case text != "" && (err != nil || text != strconv.FormatUint(version, 10)):
 		t.rule = never
@@ -21,7 +22,8 @@ func NewTracker(r *kube.Request, query, accept string) Tracker {
 		t.rule = atMarker
 	case version > 0:
 		t.rule, t.cursor, t.seen = anchored, version, version
-	case named:
+	case named && match != "":
+		// A server that knows sendInitialEvents refuses it alone. One that does not sends a snapshot.
 		t.rule = atAnyEvent
 	default:
 		t.rule = atChange
@@ -71,7 +73,7 @@ func (t *Tracker) ResumeQuery(query string, remaining time.Duration, hasTimeout 
 		version--
 	}
 	if hasTimeout {
-		query = withTimeout(query, max((remaining+time.Second-1)/time.Second, 1)*time.Second)
+		query = withTimeout(query, max((remaining+time.Second-1).Truncate(time.Second), time.Second))
 	}
 	return t.FirstQuery(fromVersion(query, version))
 }

@@ -76,6 +76,15 @@ func (t *Tracker) Raise(from, to uint64) {
 	}
 }
 
+// Continues reports whether a stream opened with ResumeQuery may begin with e. It changes nothing.
+func (t *Tracker) Continues(e *Event) bool {
+	trial := *t
+	if trial.Splice(); t.twins != nil {
+		trial.twins = &twins{uids: map[string]struct{}{}}
+	}
+	return trial.judge(e) != Stop
+}
+
 // Splice notes that events now come from a stream opened with ResumeQuery.
 func (t *Tracker) Splice() { t.resumed, t.droppedBare = true, false }
 
