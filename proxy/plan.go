@@ -71,7 +71,8 @@ func (s *Server) apply(cfg *Config) (err error) {
 	unclaimed := slices.Clone(old.listeners)
 	for _, l := range next.listeners {
 		if i := slices.IndexFunc(unclaimed, func(o *listenerPlan) bool { return o.config.Address == l.config.Address }); i >= 0 {
-			l.socket, unclaimed = unclaimed[i].socket, slices.Delete(unclaimed, i, i+1)
+			l.socket = unclaimed[i].socket
+			unclaimed = slices.Delete(unclaimed, i, i+1)
 			continue
 		}
 		ln, err := s.opts.Listen("tcp", l.config.Address)
