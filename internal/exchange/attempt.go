@@ -48,9 +48,9 @@ type heldHead struct {
 }
 
 // openLocked starts an attempt, or returns nil if the backend's pool has no room for it.
-func (x *exchange) openLocked(b *cluster.Backend, turn *cluster.Turn, target string, now age) *attempt {
+func (x *exchange) openLocked(b *cluster.Backend, turn *cluster.Turn, target string) *attempt {
 	var room [24]stream.Field
-	a := &attempt{x: x, backend: b, turn: turn, opened: now}
+	a := &attempt{x: x, backend: b, turn: turn}
 	req := stream.Request{Method: x.method, Authority: x.profile.authority, Target: target, Length: x.upload.declared, HasBody: x.upload.hasBody}
 	req.Fields, a.lane = x.credentials(room[:0])
 	if x.kind == cluster.Tunnel {
@@ -63,6 +63,7 @@ func (x *exchange) openLocked(b *cluster.Backend, turn *cluster.Turn, target str
 		}
 		a.stream = s
 	}
+	a.opened = x.now()
 	b.Count(x.kind, 1)
 	x.attempts++
 	if x.watch != nil {

@@ -33,7 +33,7 @@ func (x *exchange) advanceRequestLocked(now age) {
 	case x.search == nil:
 		want := x.want()
 		if b := x.up.Pick(&want, x.started); b != nil {
-			x.current = x.sendRequestLocked(b, nil, now)
+			x.current = x.sendRequestLocked(b, nil)
 		}
 		if x.current == nil {
 			x.beginSearchLocked(reason.Unsent, nil, now).paced = false
@@ -77,7 +77,7 @@ func (x *exchange) retryLocked(now age) *attempt {
 		return nil
 	}
 	s := x.search
-	a := x.sendRequestLocked(b, turn, now)
+	a := x.sendRequestLocked(b, turn)
 	if a == nil {
 		s.failedAt(b)
 		x.reached(now, now+lookAgain)
@@ -93,12 +93,12 @@ func (x *exchange) retryLocked(now age) *attempt {
 	return a
 }
 
-func (x *exchange) sendRequestLocked(b *cluster.Backend, turn *cluster.Turn, now age) *attempt {
+func (x *exchange) sendRequestLocked(b *cluster.Backend, turn *cluster.Turn) *attempt {
 	target := x.target
 	if x.watch != nil {
 		target = x.firstWatchTarget()
 	}
-	a := x.openLocked(b, turn, target, now)
+	a := x.openLocked(b, turn, target)
 	if a != nil && x.upload.hasBody {
 		x.replayBodyLocked(a)
 	}

@@ -152,7 +152,7 @@ func (x *exchange) openRivalLocked(now age) (exhausted bool) {
 		path, query := x.splitTarget()
 		target = path + "?" + w.tracker.ResumeQuery(query, w.timeout-now, w.timeout > 0)
 	}
-	if x.rival = x.openLocked(b, turn, target, now); x.rival == nil {
+	if x.rival = x.openLocked(b, turn, target); x.rival == nil {
 		s.failedAt(b)
 	}
 	x.reached(now, now+time.Second)
