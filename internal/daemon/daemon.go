@@ -96,6 +96,7 @@ func (d *daemon) start(old *predecessor) (err error) {
 	}
 	d.cfg.Store(&cfg)
 	d.logs.apply(cfg.Log)
+	sampleLocks(cfg.Admin.Profiling)
 
 	if d.sockets, err = inheritSockets(old); err != nil {
 		return err

@@ -54,6 +54,7 @@ func (d *daemon) loadAndSwap() error {
 	d.cfg.Store(&cfg)
 	change.commit()
 	d.logs.apply(cfg.Log)
+	sampleLocks(cfg.Admin.Profiling)
 	return nil
 }
 
