@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 )
@@ -153,16 +154,17 @@ func (d *daemon) startSuccessor(sockets []*os.File) (*os.Process, net.Conn, erro
 func (d *daemon) awaitSuccessor(conn net.Conn, state handover) error {
 	var reply answer
 	result := make(chan error, 1)
-	go func() {
+	var reading sync.WaitGroup
+	reading.Go(func() {
 		err := json.NewEncoder(conn).Encode(state)
 		if err == nil {
 			err = json.NewDecoder(conn).Decode(&reply)
 		}
 		result <- err
-	}()
+	})
 	abort := func(err error) error {
 		conn.Close()
-		<-result
+		reading.Wait()
 		return err
 	}
 	select {
