@@ -1,0 +1,7 @@
+#!/bin/sh
+set -e
+[ -d /run/systemd/system ] || exit 0
+# This also runs during an upgrade. For a removal, dpkg passes "remove" and rpm passes 0.
+case "$1" in
+remove | 0) systemctl disable --now kproxy.socket kproxy.service ;;
+esac
