@@ -52,6 +52,8 @@ func (e *errand) run(ctx context.Context, x *exchange, b *cluster.Backend) (resu
 			return result, false
 		}
 	}
+	// A slow answer must not keep moves at the gate.
+	defer time.AfterFunc(time.Second, turn.Leave).Stop()
 	req, lane, lent := x.lend(e)
 	if !lent {
 		return result, false

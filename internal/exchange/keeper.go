@@ -1,6 +1,7 @@
 package exchange
 
 import (
+	"cmp"
 	"context"
 	"strings"
 	"sync"
@@ -58,7 +59,9 @@ type keeper struct {
 type resourceState struct {
 	prepared time.Time
 	// floor is a version that every backend is known to take.
-	floor     uint64
+	floor uint64
+	// missed is the oldest cursor that has been announced since the latest preparation looked, or 0.
+	missed    uint64
 	due, busy bool
 }
 
@@ -96,6 +99,9 @@ func (k *keeper) watchAnchored(key resourceKey, cursor uint64) {
 		// The strings would otherwise keep a client's whole path alive.
 		key, state = resourceKey{strings.Clone(key.group), strings.Clone(key.version), strings.Clone(key.resource)}, &resourceState{}
 		k.resources[key] = state
+	}
+	if state.missed == 0 || cursor < state.missed {
+		state.missed = cursor
 	}
 	if since := time.Since(state.prepared); since >= afterNewWatch || cursor < state.floor {
 		k.scheduleLocked(state)
@@ -154,7 +160,7 @@ func (k *keeper) takeDue() (due map[resourceKey]*resourceState, more bool) {
 		case state.busy || time.Since(state.prepared) < afterOldCursor:
 			more = true
 		default:
-			state.due, state.busy, state.prepared = false, true, time.Now()
+			state.due, state.busy, state.prepared, state.missed = false, true, time.Now(), 0
 			due[key] = state
 		}
 	}
@@ -169,7 +175,10 @@ func (k *keeper) prepareAndNote(key resourceKey, state *resourceState, watches [
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	state.busy, state.floor = false, max(state.floor, floor)
+	state.busy, state.floor = false, cmp.Or(floor, state.floor)
+	if state.missed != 0 && (len(watches) == 0 || state.missed < state.floor) {
+		k.scheduleLocked(state)
+	}
 	if len(watches) == 0 && !state.due {
 		delete(k.resources, key)
 	}

@@ -31,7 +31,7 @@ const (
 )
 
 // prepare makes the watches of one resource acceptable to every backend.
-// It returns the version that it brought cursors up to, or 0 if there was no need.
+// It returns a version from which cursors need no more of that, or 0.
 func (k *keeper) prepare(key resourceKey, watches []kept) (floor uint64) {
 	slices.SortFunc(watches, func(a, b kept) int { return cmp.Compare(a.cursor, b.cursor) })
 	select {
@@ -41,7 +41,7 @@ func (k *keeper) prepare(key resourceKey, watches []kept) (floor uint64) {
 		return 0
 	}
 	if !k.anyBackendRefuses(watches) {
-		return 0
+		return watches[0].cursor
 	}
 
 	byBackend := map[*cluster.Backend][]kept{}

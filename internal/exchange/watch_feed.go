@@ -19,6 +19,8 @@ const (
 	minWatchAge = 1100 * time.Millisecond
 	// batchSize bounds the events that enter the client's queue at once. The rest stay where they can be shed.
 	batchSize = 64 << 10
+	// stuckEvent is how long a large event may make no progress before its place at the gate goes to the next.
+	stuckEvent = time.Second
 )
 
 // watchState is what a watch needs beyond any other request. From the 200 on, exactly one attempt, the current
@@ -87,7 +89,7 @@ func (x *exchange) followLocked(fields stream.Fields, end bool) {
 	x.advanceLocked(nil)
 }
 
-// announceLocked tells the keeper, once, of a watch that has a cursor.
+// announceLocked tells the keeper, once for each backend that it comes to, of a watch that has a cursor.
 func (x *exchange) announceLocked() {
 	if w := x.watch; !w.announced && w.tracker.Resumable() {
 		w.announced = true
@@ -159,6 +161,10 @@ func (x *exchange) creditEventLocked(a *attempt) {
 		if !a.turn.Granted() {
 			return
 		}
+	}
+	if a.turn != nil {
+		a.credited = x.now()
+		x.reached(a.credited, a.credited+stuckEvent)
 	}
 	if a.owed > 0 {
 		a.stream.Grant(a.owed)
@@ -251,8 +257,9 @@ func (x *exchange) retryOpeningLocked(a *attempt, code int, event []byte) bool {
 			w.expiry.verdict = bytes.Clone(event)
 		}
 		x.loseFeedLocked(reason.VersionExpired)
-	case code == http.StatusInternalServerError && x.rival == nil && w.tracker.StopAskingForBookmarks():
+	case code == http.StatusInternalServerError && x.now()-a.accepted < shortLife && w.tracker.StopAskingForBookmarks():
 		// With an old etcd, the apiserver refuses a watch that asks for a snapshot and bookmarks.
+		// It does so at once. After a later error, a new snapshot would hide what came and went in between.
 		w.reopen = true
 		x.loseFeedLocked(reason.BackendRefused)
 	default:

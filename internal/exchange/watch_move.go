@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/kproxy/kproxy/internal/cluster"
+	"github.com/kproxy/kproxy/internal/pool"
 	"github.com/kproxy/kproxy/internal/reason"
 	"github.com/kproxy/kproxy/internal/stream"
 	"github.com/kproxy/kproxy/internal/watch"
@@ -28,6 +29,9 @@ func (x *exchange) advanceWatchLocked(now age, sweep *cluster.Sweep) {
 	if w.timeout > 0 && x.reached(now, w.timeout+timeoutGrace) {
 		x.endWatchLocked(reason.Timeout)
 		return
+	}
+	if a := x.current; a != nil && a.turn != nil && a.turn.Granted() && x.reached(now, a.credited+stuckEvent) {
+		a.leaveGate()
 	}
 	if x.rival != nil {
 		if x.timeRivalLocked(now); x.rival != nil {
@@ -104,7 +108,8 @@ func (x *exchange) considerMoveLocked(now age, sweep *cluster.Sweep) {
 	case why != "":
 	case x.connectionSilent(a):
 		why = reason.ConnectionSilent
-	case a.conn.Retired() && !a.conn.Silent():
+	case a.conn.Retired() && !a.conn.Silent() && a.lane != pool.Anonymous:
+		// An anonymous watch would retire the next connection too.
 		why = reason.ConnectionRetired
 	default:
 		x.endSearchLocked()
@@ -120,8 +125,10 @@ func (x *exchange) considerMoveLocked(now age, sweep *cluster.Sweep) {
 		limit = patience.SuspectAfter
 	}
 	// An apiserver that has lost etcd keeps its watches open and silent. Better an end than that.
-	if stale && sweep != nil && s.turn == nil && now >= s.began+limit && sweep.MayEnd() {
-		x.giveUpWatchLocked(why)
+	if stale && s.turn == nil && now >= s.began+limit {
+		if sweep != nil && sweep.MayEnd() {
+			x.giveUpWatchLocked(why)
+		}
 		return
 	}
 	if hopeless || !w.tracker.Resumable() {
@@ -129,11 +136,10 @@ func (x *exchange) considerMoveLocked(now age, sweep *cluster.Sweep) {
 		return
 	}
 	if exhausted := x.openRivalLocked(now); exhausted {
-		// Bookmarks, events or the keeper may yet bring a cursor that is taken.
-		w.expiry = nil
-		s.rounds++
-		s.postpone(now + min(time.Second<<min(s.rounds-1, 5), refusedPause))
-		x.up.keeper.doubt(x.resourceKey())
+		// Bookmarks, events or the keeper may yet bring a cursor that is taken. Until then, looking sends nothing.
+		if s.postpone(now + maxBackoff); now < s.began+refusedPause {
+			x.up.keeper.doubt(x.resourceKey())
+		}
 	}
 }
 
@@ -206,6 +212,9 @@ func (x *exchange) judgeRivalLocked() {
 		x.creditEventLocked(r)
 	case event.Type == watch.Error && !x.watch.reopen:
 		x.rivalRefusedLocked(event.Code)
+	case !x.watch.reopen && !x.watch.tracker.Continues(&event):
+		// The backend has ignored the cursor, which is no better than refusing it.
+		x.rivalRefusedLocked(http.StatusGone)
 	default:
 		x.commitLocked()
 	}
@@ -259,6 +268,9 @@ func (x *exchange) commitLocked() {
 		x.up.Meter.WatchMove(s.why, reason.Moved)
 		x.extras().span.Move(a.backend.Address, s.why, reason.Moved)
 		s.from.Departed(cluster.WatchMoved)
+		// The keeper cannot see a watch that is between backends.
+		w.announced = false
+		x.announceLocked()
 	}
 	x.pumpLocked(nil)
 }

@@ -1,0 +1,248 @@
+package modelapi
+
+import (
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/kproxy/kproxy/internal/kube"
+)
+
+// Response headers by which a test learns what the server took a request for.
+const (
+	UserHeader = "Model-User"
+	// StartHeader is the revision at which a watch's snapshot was taken, or after which its events begin.
+	StartHeader = "Model-Start"
+)
+
+// Anonymous is the user of a request without credentials. Otherwise the user is the bearer token itself,
+// or X-Remote-User on a connection with a client certificate.
+const Anonymous = "system:anonymous"
+
+// Behavior is how a server acts. The zero value is a current apiserver in good health.
+type Behavior struct {
+	// NoStreamingLists is an apiserver without the WatchList feature.
+	NoStreamingLists bool
+	// OldEtcd fails a watch that asks for a snapshot and bookmarks.
+	OldEtcd bool
+	// History is how many changes of a resource the cache keeps. Default: 100.
+	History int
+	// Lag is how long a change takes to reach the cache.
+	Lag time.Duration
+	// Delay comes before each answer but a probe's. A write has run by then.
+	Delay time.Duration
+	// Piece, if set, gives the size of the next write of a watch, and a millisecond passes after each.
+	Piece func() int
+	// WatchLimit ends a watch that has no timeoutSeconds. Default: 40 minutes.
+	WatchLimit time.Duration
+
+	Unready bool
+	// NoEtcd stops the caches, hangs writes, and fails probes after 4 s.
+	NoEtcd bool
+	// Refusing turns requests away as an apiserver does while it shuts down.
+	Refusing bool
+	// GoAway retires the connection of each request.
+	GoAway bool
+	// Intercept sees each request but probes and reviews first, and reports whether it has answered.
+	Intercept func(w http.ResponseWriter, r *http.Request) bool
+}
+
+// Request is a line of the audit log.
+type Request struct {
+	At           time.Time
+	Method, Path string
+	Query        url.Values
+	Header       http.Header
+	User         string
+}
+
+// Server is one run of an apiserver, from its start to its exit.
+type Server struct {
+	store *Store
+
+	// Take mu before the store's.
+	mu       sync.Mutex
+	behavior Behavior
+	started  uint64    // the store's revision then
+	lostEtcd time.Time // while NoEtcd
+	caches   map[string]*cache
+	requests []Request
+	watches  int
+	endings  int // calls of EndWatches
+	waiting  int
+	peak     int
+}
+
+// NewServer starts a run. The caller serves it over TLS, asking for client certificates.
+func NewServer(store *Store, b Behavior) *Server {
+	return &Server{store: store, behavior: b, started: store.Revision(), caches: map[string]*cache{}}
+}
+
+// Change alters the behavior, also towards open watches.
+func (s *Server) Change(change func(*Behavior)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	had := s.behavior.NoEtcd
+	if change(&s.behavior); !had {
+		s.lostEtcd = time.Now()
+	}
+	s.store.announce()
+}
+
+// EndWatches ends the open watches cleanly, as the rebuilding of a cache does.
+func (s *Server) EndWatches() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.endings++
+	s.store.announce()
+}
+
+// Requests returns all that have come, but for probes and reviews.
+func (s *Server) Requests() []Request {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Clone(s.requests)
+}
+
+// Watches is the number that are open.
+func (s *Server) Watches() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.watches
+}
+
+// PeakWaiting is the most requests that have been in their Delay at once.
+func (s *Server) PeakWaiting() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.peak
+}
+
+func (s *Server) locked(f func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f()
+}
+
+// ServeHTTP implements http.Handler.
+func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	var b Behavior
+	s.locked(func() { b = s.behavior })
+	if r.URL.Path == "/readyz" {
+		if b.Unready || b.NoEtcd && pause(r, 4*time.Second) {
+			http.Error(w, "[-]etcd failed", http.StatusInternalServerError)
+		}
+		return
+	}
+	user := userOf(r)
+	if strings.HasSuffix(r.URL.Path, "/selfsubjectreviews") {
+		w.Header().Set("Content-Type", "application/json")
+		w.WriteHeader(http.StatusCreated)
+		fmt.Fprintf(w, `{"kind":"SelfSubjectReview","status":{"userInfo":{"username":%q}}}`, user)
+		return
+	}
+	s.locked(func() {
+		s.requests = append(s.requests, Request{time.Now(), r.Method, r.URL.Path, r.URL.Query(), r.Header, user})
+	})
+	refusal := s.store.refusal(user)
+	if user == "" {
+		refusal = http.StatusUnauthorized
+	}
+	if w.Header().Set(UserHeader, user); b.GoAway || user == Anonymous || refusal == http.StatusUnauthorized {
+		w.Header().Set("Connection", "close")
+	}
+	switch {
+	case b.Intercept != nil && b.Intercept(w, r):
+	case b.Refusing:
+		refuse(w, http.StatusServiceUnavailable, "apiserver is shutting down")
+	case refusal != 0:
+		refuse(w, refusal, "refused")
+	case r.Method == http.MethodPost:
+		s.serveWrite(w, r, &b)
+	case s.delay(r, b.Delay):
+		s.serveRead(w, r, &b)
+	}
+}
+
+// userOf is empty for a request that fails authentication.
+func userOf(r *http.Request) string {
+	token, hasToken := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
+	switch certified := len(r.TLS.PeerCertificates) > 0; {
+	case certified && r.Header.Get("X-Remote-User") != "":
+		return r.Header.Get("X-Remote-User")
+	case hasToken:
+		return token
+	case certified:
+		return ""
+	}
+	return Anonymous
+}
+
+func (s *Server) delay(r *http.Request, d time.Duration) bool {
+	s.locked(func() { s.waiting++; s.peak = max(s.peak, s.waiting) })
+	defer s.locked(func() { s.waiting-- })
+	return d == 0 || pause(r, d)
+}
+
+func (s *Server) serveWrite(w http.ResponseWriter, r *http.Request, b *Behavior) {
+	body, err := io.ReadAll(r.Body)
+	switch {
+	case err != nil:
+	case b.NoEtcd:
+		pause(r, 7*time.Second)
+		refuse(w, http.StatusInternalServerError, "etcdserver: request timed out")
+	default:
+		s.store.countRun(string(body))
+		s.delay(r, b.Delay)
+		w.WriteHeader(http.StatusCreated)
+	}
+}
+
+func (s *Server) serveRead(w http.ResponseWriter, r *http.Request, b *Behavior) {
+	info, err := kube.Classify(r.Method, r.RequestURI)
+	switch {
+	case err != nil:
+		refuse(w, http.StatusBadRequest, err.Error())
+	case info.IsWatch():
+		s.serveWatch(w, r, &info, b)
+	case info.Subresource == "log":
+		serveLog(w, r)
+	case b.NoEtcd:
+		pause(r, time.Minute)
+		refuse(w, http.StatusGatewayTimeout, "timeout")
+	default:
+		// A consistent read brings the cache up to date.
+		w.Header().Set("Content-Type", "application/json")
+		fmt.Fprintf(w, `{"kind":"List","metadata":{"resourceVersion":"%d"},"items":[]}`, s.catchUp(&info))
+	}
+}
+
+// serveLog is silent for the query's quietSeconds, and then sends one line and ends.
+func serveLog(w http.ResponseWriter, r *http.Request) {
+	seconds, _ := strconv.Atoi(r.URL.Query().Get("quietSeconds"))
+	if http.NewResponseController(w).Flush() == nil && pause(r, time.Duration(seconds)*time.Second) {
+		fmt.Fprintln(w, "at last")
+	}
+}
+
+func refuse(w http.ResponseWriter, status int, message string) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_, _ = w.Write(kube.Status(status, message, 0))
+}
+
+// pause reports whether the request is still wanted after d.
+func pause(r *http.Request, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-r.Context().Done():
+		return false
+	}
+}
