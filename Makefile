@@ -12,7 +12,7 @@ GOLANGCI_LINT := $(CACHE)/tools/golangci-lint
 RACE := $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 E2E ?= ./...
 
-.PHONY: help build test test-unit test-e2e control-plane lint vet demo dist
+.PHONY: help build test test-unit test-e2e control-plane lint vet demo soak dist
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -33,6 +33,9 @@ test-unit: ## Run the unit tests
 test-e2e: build control-plane ## Run the end-to-end tests; narrow them with E2E=./watches TESTFLAGS='-v -run Quiet'
 	KPROXY_BIN="$${KPROXY_BIN:-$(CURDIR)/bin/kproxy}" CGO_ENABLED=0 go -C e2e test -p 1 -count=1 -timeout 20m $(E2E) $(TESTFLAGS)
 
+soak: ## Break real apiservers under load for 30 minutes; for less, SOAKFLAGS='-duration 2m -seed 7'
+	@CGO_ENABLED=0 go -C e2e run ./soak $(SOAKFLAGS)
+
 control-plane: ## Build etcd, kube-apiserver and kubectl if they are missing, and print their folder
 	@CGO_ENABLED=0 go -C e2e run ./assets
 
@@ -45,6 +48,16 @@ lint: ## Run golangci-lint on both modules
 vet: ## Run go vet on both modules
 	CGO_ENABLED=0 go vet ./...
 	CGO_ENABLED=0 go -C e2e vet ./...
+
+# Results go to bin/bench-results. BENCHFLAGS=-help lists the flags of one part.
+BENCH_PARTS := bench-speed bench-scale
+.PHONY: bench $(BENCH_PARTS)
+bench: $(BENCH_PARTS) ## Run every benchmark, beside the peers that are installed
+bench-speed: ## Compare CPU, memory and latency; narrow it with BENCHFLAGS='-workloads get,list -repeats 1'
+bench-scale: ## Measure 100,000 watches, 1,000 clusters and a distant LIST
+$(BENCH_PARTS): build
+	CGO_ENABLED=0 go -C e2e build -o ../bin/bench ./bench
+	KPROXY_BIN="$${KPROXY_BIN:-$(CURDIR)/bin/kproxy}" bin/bench $(@:bench-%=%) $(BENCHFLAGS)
 
 dist: ## Build the release files into dist/
 	deploy/dist.sh

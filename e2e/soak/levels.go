@@ -1,0 +1,90 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/kproxy/kproxy/e2e/harness"
+	"github.com/kproxy/kproxy/internal/inspect"
+)
+
+// levels are what kproxy holds while it has no client.
+type levels struct {
+	goroutines, descriptors, buffered, heap float64
+	// pooled is the number of backend connections, which are opened on demand and then kept.
+	pooled float64
+}
+
+func (l levels) String() string {
+	return fmt.Sprintf("%.0f goroutines, %.0f descriptors, %.0f pooled connections, %.0f bytes buffered, %.1f MiB of heap",
+		l.goroutines, l.descriptors, l.pooled, l.buffered, l.heap/(1<<20))
+}
+
+// exceeds leaves room for a probe or a scrape in progress, and for the series and the recent
+// transitions that faults add. A leak of one goroutine or descriptor in every tenth fault is beyond it.
+func (l levels) exceeds(start levels) bool {
+	return l.goroutines > start.goroutines+6 || l.descriptors > start.descriptors+3 ||
+		l.buffered > start.buffered || l.heap > start.heap+1<<20
+}
+
+func (s *soak) levels(ctx context.Context) (l levels, err error) {
+	if err := s.proxy.AwaitStatus(ctx, func(status inspect.Status) error {
+		if n := status.Listeners[0].Connections; n > 0 {
+			return fmt.Errorf("kproxy still has %d client connections", n)
+		}
+		l.pooled = 0
+		for _, b := range status.Clusters[0].Backends {
+			if b.Streams != (inspect.Streams{}) {
+				return fmt.Errorf("kproxy has no client, but %+v on %s", b.Streams, b.Address)
+			}
+			l.pooled += float64(b.Connections)
+		}
+		return nil
+	}); err != nil {
+		return l, err
+	}
+	for range 2 { // A sync.Pool takes two collections to empty.
+		if _, err := s.proxy.AdminGet(ctx, "/debug/pprof/heap?gc=1"); err != nil {
+			return l, err
+		}
+	}
+	read := func(name string) float64 {
+		value, readErr := s.proxy.Metric(ctx, name)
+		err = errors.Join(err, readErr)
+		return value
+	}
+	l.heap = read("go_memstats_heap_alloc_bytes") // first, before the scrapes leave garbage
+	l.goroutines, l.descriptors, l.buffered = read("go_goroutines"), read("process_open_fds"), read("kproxy_buffer_usage_bytes")
+	return l, err
+}
+
+// startingLevels are taken after a short load, which fills the pools and whatever is built at first use.
+func (s *soak) startingLevels(ctx context.Context) (levels, error) {
+	load, err := s.startLoad(ctx)
+	if err != nil {
+		return levels{}, err
+	}
+	sleepUntil(ctx, time.Now().Add(5*time.Second))
+	report, err := load.Finish(ctx)
+	if err := errors.Join(err, report.BrokenPromises()); err != nil {
+		return levels{}, fmt.Errorf("before any fault: %w", err)
+	}
+	return s.levels(ctx)
+}
+
+func (s *soak) awaitReturn(ctx context.Context, start levels) (end levels, err error) {
+	err = harness.Await(ctx, func(ctx context.Context) error {
+		now, err := s.levels(ctx)
+		if err != nil {
+			return err
+		}
+		if end = now; end.exceeds(start) {
+			sleepUntil(ctx, time.Now().Add(time.Second))
+			return fmt.Errorf("kproxy began with %s, and is left with %s", start, end)
+		}
+		return nil
+	})
+	return end, err
+}
