@@ -1,0 +1,130 @@
+// Command bench measures kproxy beside other proxies. Run it with "make bench", or one of its parts
+// with a target such as "make bench-speed".
+//
+// It needs Linux, and runs in a network namespace of its own. Each part prints a Markdown table, and saves
+// it along with the figures of every run. It fails if a run does; it does not judge the figures.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/kproxy/kproxy/e2e/bench/synthetic"
+	"github.com/kproxy/kproxy/e2e/harness"
+)
+
+// runner measures, and saves the results in dir.
+type runner func(ctx context.Context, dir string) error
+
+type part struct {
+	name, summary string
+	// real marks a part that runs apiservers.
+	real    bool
+	declare func(*flag.FlagSet) runner
+}
+
+var parts = []part{
+	{"speed", "CPU, memory and latency beside HAProxy, nghttpx and nginx", false, func(f *flag.FlagSet) runner {
+		o := synthetic.SpeedOptions{Repeats: 5, MemoryRepeats: 3, Duration: time.Second}
+		listFlag(f, &o.Workloads, "workloads")
+		listFlag(f, &o.Proxies, "proxies")
+		countFlag(f, &o.Repeats, "repeats", "runs behind each median")
+		countFlag(f, &o.MemoryRepeats, "memory-repeats", "the most runs of a workload that measures memory")
+		durationFlag(f, &o.Duration, "duration", "length of each timed phase")
+		f.BoolVar(&o.Profile, "profile", false, "also save kproxy's CPU, heap and mutex profiles, from one more run of each workload")
+		return func(ctx context.Context, dir string) error { return synthetic.Speed(ctx, dir, o) }
+	}},
+	{"scale", "100,000 watches, 1,000 clusters, a distant LIST, telemetry's share and lock contention", false, func(f *flag.FlagSet) runner {
+		var workloads []string
+		duration := 10 * time.Second
+		listFlag(f, &workloads, "workloads")
+		durationFlag(f, &duration, "duration", "length of each timed phase")
+		return func(ctx context.Context, dir string) error { return synthetic.Scale(ctx, dir, workloads, duration) }
+	}},
+}
+
+func main() {
+	if err := run(os.Args[1:]); err != nil {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+}
+
+func run(args []string) error {
+	switch {
+	case len(args) == 1 && args[0] == synthetic.TrialCommand:
+		return synthetic.RunTrial(os.Stdin, os.Stdout)
+	case len(args) > 2 && args[0] == synthetic.BackendCommand:
+		return synthetic.ServeBackend(args[1], args[2:])
+	}
+	usage := "name a part, with -help for its flags:"
+	for _, p := range parts {
+		if len(args) > 0 && args[0] == p.name {
+			return p.run(args[1:])
+		}
+		usage += fmt.Sprintf("\n  %-10s %s", p.name, p.summary)
+	}
+	return errors.New(usage)
+}
+
+func (p part) run(args []string) error {
+	flags := flag.NewFlagSet(p.name, flag.ExitOnError)
+	out := flags.String("out", "bin/bench-results", "`folder` for the results")
+	measure := p.declare(flags)
+	_ = flags.Parse(args) // It exits on an error.
+	if flags.NArg() > 0 {
+		return fmt.Errorf("unexpected argument %q; separate the items of a list with commas", flags.Arg(0))
+	}
+	dir, err := filepath.Abs(*out)
+	if err != nil {
+		return err
+	}
+	if !p.real {
+		// Isolate would otherwise spend minutes building a control plane that this part does not use.
+		if err := os.Setenv("KUBEBUILDER_ASSETS", os.DevNull); err != nil {
+			return err
+		}
+	}
+	if err := harness.Isolate(); err != nil {
+		return fmt.Errorf("%w; run as root on Linux, or allow user namespaces", err)
+	}
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return err
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	return measure(ctx, dir)
+}
+
+func listFlag(f *flag.FlagSet, list *[]string, name string) {
+	f.Func(name, "only these `names`, separated by commas (default all)", func(text string) error {
+		*list = strings.Split(text, ",")
+		return nil
+	})
+}
+
+func countFlag(f *flag.FlagSet, count *int, name, usage string) {
+	f.Func(name, fmt.Sprintf("%s (default %d)", usage, *count), func(text string) error {
+		if _, err := fmt.Sscanln(text, count); err != nil || *count < 1 {
+			return errors.New("use a whole number from 1")
+		}
+		return nil
+	})
+}
+
+func durationFlag(f *flag.FlagSet, d *time.Duration, name, usage string) {
+	f.Func(name, fmt.Sprintf("%s (default %s)", usage, *d), func(text string) (err error) {
+		if *d, err = time.ParseDuration(text); err != nil || *d <= 0 {
+			return errors.New("use a positive duration, such as 2s")
+		}
+		return nil
+	})
+}
