@@ -36,7 +36,7 @@ type Backend struct {
 	labels  atomic.Pointer[[]string]
 	streams [kindCount]atomic.Int32
 	change  atomic.Pointer[transition] // the latest
-	refuses atomic.Bool // the latest dial reached the host, and nothing listened
+	refuses atomic.Bool                // the latest dial reached the host, and nothing listened
 
 	mu      sync.Mutex
 	tracker healthcheck.Tracker
@@ -79,6 +79,9 @@ func (c *Cluster) newBackend(m Member) *Backend {
 
 // State is what the backend is good for now.
 func (b *Backend) State() healthcheck.State { return b.view.Load().State }
+
+// Observed is the state that it would have if it were not drained.
+func (b *Backend) Observed() healthcheck.State { return b.view.Load().observed }
 
 // Since is when it entered that state.
 func (b *Backend) Since() time.Time { return b.view.Load().since }

@@ -52,8 +52,9 @@ func (x *exchange) considerResendLocked(now age) {
 	if !x.repeatable || x.upload.hasBody || x.runs+1 >= maxRuns || x.attempts >= maxAttempts {
 		return
 	}
-	why := x.backendTrouble(a.backend)
-	if why == reason.BackendDrained || why == reason.BackendUnready && now < a.opened+x.up.Settings().Patience.SuspectAfter {
+	// A drain lets the read finish, unless the backend has failed as well.
+	why := x.troubleIn(a.backend.Observed())
+	if why == reason.BackendUnready && now < a.opened+x.up.Settings().Patience.SuspectAfter {
 		why = ""
 	}
 	if why == "" && x.connectionSilent(a) {

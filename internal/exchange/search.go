@@ -124,7 +124,10 @@ func (x *exchange) destinationLocked(now age, expired []*cluster.Backend) (b *cl
 // backendTrouble says why a stream would be better off on another backend, or returns "".
 // A stream leaves a living backend only for one in a better state.
 func (x *exchange) backendTrouble(b *cluster.Backend) reason.Reason {
-	state := b.State()
+	return x.troubleIn(b.State())
+}
+
+func (x *exchange) troubleIn(state healthcheck.State) reason.Reason {
 	if state == healthcheck.Healthy || x.up.Best(x.extras().decision.Subset) >= min(state, healthcheck.Dead) {
 		return ""
 	}

@@ -27,7 +27,9 @@ func (w *world) crowd(n int, a ask) (all []*watcher) {
 // get makes a request that must succeed.
 func (w *world) get(a *ask) {
 	w.Helper()
-	resp, err := w.send(context.Background(), a, http.MethodGet, "/version", "")
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	resp, err := w.send(ctx, a, http.MethodGet, "/version", "")
 	w.Must(err)
 	defer resp.Body.Close()
 	if _, err := io.Copy(io.Discard, resp.Body); err != nil || resp.StatusCode != http.StatusOK {
@@ -230,4 +232,23 @@ func TestShutdownEndsWatchesCleanlyEvenInMidMove(t *testing.T) {
 			c.wantEnd(0, 0, 0)
 		}
 	})
+}
+
+// A drain lets reads finish, which must not hide that the backend has failed since.
+func TestAReadLeavesADrainedBackendThatFails(t *testing.T) {
+	for name, fault := range map[string]func(*node){"no etcd": loseEtcd, "freeze": func(n *node) { n.Freeze() }} {
+		t.Run(name, func(t *testing.T) {
+			started(t, 2, func(w *world) {
+				for i, n := range w.nodes {
+					n.intercept(func(_ http.ResponseWriter, r *http.Request) {
+						w.nodes[1-i].stopIntercepting()
+						n.SetDrained(true)
+						fault(n)
+						<-r.Context().Done()
+					})
+				}
+				w.Within(3*time.Second, func() { w.get(&ask{}) })
+			})
+		})
+	}
 }

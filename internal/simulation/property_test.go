@@ -93,7 +93,7 @@ func (c *watcher) wantSettled(hasElder bool) {
 
 // What a client gets is a prefix of the true sequence, in whole events, and all of it if the safe rule allowed a resume.
 func TestWatchesArePrefixesOfTheTruth(t *testing.T) {
-	eachSeed(t, 100, func(t *testing.T, seed uint64) {
+	eachSeed(t, 180, func(t *testing.T, seed uint64) {
 		simulate(t, 3, func(w *world) {
 			d := newDice(seed)
 			w.Cluster().Watch.KeepMovable = new(d.oneIn(2))

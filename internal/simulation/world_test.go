@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"runtime/debug"
 	"slices"
 	"strconv"
 	"strings"
@@ -28,6 +29,13 @@ const (
 )
 
 var formats = map[string]watch.Format{"json": watch.JSON, "protobuf": watch.Protobuf, "cbor": watch.CBOR}
+
+func TestMain(m *testing.M) {
+	// A run makes much garbage and keeps little, so at the default pace collecting is a fifth of its time.
+	debug.SetGCPercent(400)
+	debug.SetMemoryLimit(768 << 20)
+	m.Run()
+}
 
 // world is a proxy in front of one model cluster.
 type world struct {
@@ -171,7 +179,7 @@ func (w *world) counter(name string, labels ...string) (sum int) {
 	return sum
 }
 
-// eachSeed runs test once for each seed, as a subtest of that name.
+// eachSeed runs test once for each seed, as a subtest of that name. The race detector, being slow, gets fewer seeds.
 func eachSeed(t *testing.T, count int, test func(t *testing.T, seed uint64)) {
 	number := func(variable string, fallback int) int {
 		text := os.Getenv(variable)
@@ -185,6 +193,9 @@ func eachSeed(t *testing.T, count int, test func(t *testing.T, seed uint64)) {
 		return n
 	}
 	first := number("KPROXY_FIRST_SEED", 1)
+	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		count /= 6
+	}
 	for i := range number("KPROXY_SEEDS", count) {
 		seed := first + i
 		t.Run("seed="+strconv.Itoa(seed), func(sub *testing.T) {
