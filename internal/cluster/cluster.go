@@ -66,6 +66,8 @@ type Cluster struct {
 
 	plain, privileged *direct
 
+	probeAccepted atomic.Bool // some backend has answered a probe with 2xx
+
 	lastRequest atomic.Int64                  // in Unix seconds
 	alarm       atomic.Pointer[chan struct{}] // set while probers rest
 

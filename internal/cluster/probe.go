@@ -11,8 +11,12 @@ import (
 	"github.com/kproxy/kproxy/internal/stream"
 )
 
-// restingInterval is the time between the probes of a cluster that rests.
-const restingInterval = 10 * time.Second
+const (
+	// restingInterval is the time between the probes of a cluster that rests.
+	restingInterval = 10 * time.Second
+	// startupRefusals is how long a starting apiserver may refuse a probe whose credential is known to be good.
+	startupRefusals = time.Minute
+)
 
 func (b *Backend) probeUntil(ctx context.Context) {
 	c := b.cluster
@@ -24,6 +28,7 @@ func (b *Backend) probeUntil(ctx context.Context) {
 	if c.Settings().MayRest {
 		timer.Reset(rand.N(time.Second))
 	}
+	var refusals refusals
 	for roused := c.roused(); ; {
 		select {
 		case <-ctx.Done():
@@ -32,13 +37,39 @@ func (b *Backend) probeUntil(ctx context.Context) {
 		case <-roused:
 		}
 		s, began := c.Settings(), time.Now()
-		b.takeProbe(healthcheck.Probe(ctx, &p, "https://"+b.Address+s.ProbePath, s.ProbeTimeout))
+		b.takeProbe(refusals.judge(c, healthcheck.Probe(ctx, &p, "https://"+b.Address+s.ProbePath, s.ProbeTimeout)))
 		wait := s.ProbeInterval - time.Since(began)
 		if roused = c.roused(); roused != nil {
 			wait = max(wait, restingInterval/2+rand.N(restingInterval))
 		}
 		timer.Reset(wait)
 	}
+}
+
+// refusals tells two kinds of 401 and 403 apart. A probe with a bad credential gets them whatever the backend's
+// health. But an apiserver that has just started also gives them, to everyone, until it has loaded its roles.
+type refusals struct {
+	passing bool // the latest verdict on the backend itself was a pass
+	since   time.Time
+}
+
+func (r *refusals) judge(c *Cluster, result healthcheck.Result) healthcheck.Result {
+	switch result.Outcome {
+	case healthcheck.Passed:
+		*r = refusals{passing: true}
+		c.probeAccepted.Store(true)
+	case healthcheck.Failed, healthcheck.TimedOut:
+		*r = refusals{}
+	case healthcheck.Unauthorized:
+		if r.since.IsZero() {
+			r.since = time.Now()
+		}
+		if !r.passing && c.probeAccepted.Load() && time.Since(r.since) < startupRefusals {
+			return healthcheck.Result{Outcome: healthcheck.Failed, Evidence: "it refuses the probe's credential, as an apiserver does while it starts"}
+		}
+	case healthcheck.Inconclusive:
+	}
+	return result
 }
 
 func (b *Backend) takeProbe(result healthcheck.Result) {

@@ -2,6 +2,9 @@ package exchange
 
 import (
 	"sync/atomic"
+	"time"
+
+	"golang.org/x/time/rate"
 
 	"github.com/kproxy/kproxy/internal/cluster"
 	"github.com/kproxy/kproxy/internal/identity"
@@ -20,13 +23,14 @@ type Rules struct {
 // which is why a watch cannot resume in another cluster.
 type Upstream struct {
 	*cluster.Cluster
-	rules  atomic.Pointer[Rules]
-	keeper keeper
+	rules    atomic.Pointer[Rules]
+	keeper   keeper
+	endedLog rate.Sometimes
 }
 
 // NewUpstream starts a cluster with no backends. SetRules must come before any backend or request.
 func (r *Relay) NewUpstream(o cluster.Options, s *cluster.Settings) *Upstream {
-	up := &Upstream{}
+	up := &Upstream{endedLog: rate.Sometimes{Interval: 10 * time.Second}}
 	up.keeper.init(r, up)
 	o.OnJoin = up.keeper.backendJoined
 	up.Cluster = cluster.New(o, s)

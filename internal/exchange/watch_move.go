@@ -296,5 +296,9 @@ func (x *exchange) giveUpWatchLocked(why reason.Reason) {
 	x.up.Meter.WatchMove(trigger, reason.Ended)
 	x.extras().span.Move("", trigger, reason.Ended)
 	from.Departed(cluster.WatchEnded)
+	x.up.endedLog.Do(func() {
+		x.up.Log.Info("ended a watch that could not be moved; the metrics count any others of the next 10 s",
+			"backend", from.Address, "resource", x.resourceKey().resource, "trigger", trigger, "reason", why)
+	})
 	x.endWatchLocked(why)
 }
