@@ -20,6 +20,8 @@ type Report struct {
 	// These break a promise, whatever the backends do. An event that is out of order or never
 	// happened counts as repeated.
 	EventsLost, EventsRepeated, WritesRunTwice, WritesLost, WatchesBroken, EchoesWrong Incidents
+	// Denials are the Failures with a 401 or 403, although every client may do anything.
+	Denials Incidents
 
 	// These can follow from a backend's failure.
 	Failures, Relists, WatchesEnded, SessionsEnded Incidents
@@ -50,7 +52,7 @@ func (r Report) BrokenPromises() error {
 	return errors.Join(
 		r.EventsLost.Err("events lost"), r.EventsRepeated.Err("events repeated"),
 		r.WritesRunTwice.Err("writes run twice"), r.WritesLost.Err("writes lost"),
-		r.WatchesBroken.Err("watches broken"), r.EchoesWrong.Err("wrong echoes"),
+		r.WatchesBroken.Err("watches broken"), r.EchoesWrong.Err("wrong echoes"), r.Denials.Err("requests denied"),
 	)
 }
 

@@ -3,6 +3,7 @@ package workload
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -86,6 +87,8 @@ func (l *Load) visit(ctx context.Context, random *rand.Rand) error {
 	return err
 }
 
+var errDenied = errors.New("denied")
+
 // open returns a 2xx response, or an error.
 func open(ctx context.Context, client *http.Client, method, url, contentType, body string) (*http.Response, error) {
 	req, err := http.NewRequestWithContext(ctx, method, url, strings.NewReader(body))
@@ -106,7 +109,11 @@ func open(ctx context.Context, client *http.Client, method, url, contentType, bo
 		if json.Unmarshal(text, &status) == nil {
 			text = []byte(status.Message)
 		}
-		return nil, fmt.Errorf("%s got %s: %.300s", method, resp.Status, text)
+		err := fmt.Errorf("%s got %s: %.300s", method, resp.Status, text)
+		if resp.StatusCode == http.StatusUnauthorized || resp.StatusCode == http.StatusForbidden {
+			err = fmt.Errorf("%w: %w", errDenied, err)
+		}
+		return nil, err
 	}
 	return resp, nil
 }

@@ -167,6 +167,9 @@ func (l *Load) repeat(ctx context.Context, name string, round func(context.Conte
 				if err != nil {
 					r.Failures.add(name, err)
 				}
+				if errors.Is(err, errDenied) {
+					r.Denials.add(name, err)
+				}
 			})
 			this.rounds.Add(1)
 			sleep(ctx, time.Duration(random.Int64N(int64(2*l.options.Pause))))
