@@ -3,7 +3,6 @@
 package operations
 
 import (
-	"slices"
 	"testing"
 
 	"github.com/kproxy/kproxy/e2e/harness"
@@ -20,14 +19,14 @@ func sharedInParallel(t *testing.T) *harness.ControlPlane {
 	return cp
 }
 
-// wantNeverIn fails the test if kproxy has ever put a running backend in one of the states.
-func wantNeverIn(t *testing.T, proxy *harness.Proxy, states ...string) {
+// wantNoDeath fails the test if kproxy has declared a backend dead.
+func wantNoDeath(t *testing.T, proxy *harness.Proxy) {
 	t.Helper()
 	status, err := proxy.Status(t.Context())
 	check(t, err)
 	for _, change := range status.Clusters[0].Transitions {
 		t.Logf("%+v", change)
-		if slices.Contains(states, change.To) {
+		if change.To == "dead" {
 			t.Errorf("false alarm: %s became %s: %s %s", change.Backend, change.To, change.Reason, change.Evidence)
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"net"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 	"sync"
@@ -28,17 +29,24 @@ import (
 const beyondDeadAfter = 7 * time.Second
 
 func TestBeingStoppedIsNotABackendsSilence(t *testing.T) {
+	const stopped = 10 * time.Second
 	cp := sharedInParallel(t)
 	proxy := harness.NewProxy(t, cp, harness.ProxyOptions{})
 	load := workload.Must(t, cp, proxy.Endpoint, workload.Options{Kubelet: harness.NewKubelet(t, cp)})
 
 	check(t, proxy.Signal(syscall.SIGSTOP))
-	time.Sleep(10 * time.Second)
+	time.Sleep(stopped)
 	check(t, proxy.Signal(syscall.SIGCONT))
 
 	check(t, load.AwaitProgress(t.Context()))
 	load.WantUndisturbed(t)
-	wantNeverIn(t, proxy, "dead")
+	wantNoDeath(t, proxy)
+	// On a busy machine an apiserver really can be silent for a second, but the stop must not be added to that.
+	for _, match := range regexp.MustCompile(`no byte on any connection for ([\d.]+s)`).FindAllStringSubmatch(proxy.Log(), -1) {
+		if silence, _ := time.ParseDuration(match[1]); silence >= stopped {
+			t.Errorf("false alarm: %s", match[0])
+		}
+	}
 }
 
 // A signature with a long RSA key costs kproxy far more than it costs the client. So a crowd that
@@ -80,7 +88,7 @@ func TestSaturatedCPUIsNotABackendsSilence(t *testing.T) {
 	t.Logf("%d handshakes, each waiting about %s", handshakes.Load(), crowd*beyondDeadAfter/time.Duration(handshakes.Load()))
 
 	load.WantUndisturbed(t)
-	wantNeverIn(t, proxy, "dead")
+	wantNoDeath(t, proxy)
 }
 
 func writeRSACertificate(t *testing.T, stem string) *x509.CertPool {
@@ -134,7 +142,7 @@ func TestRunningOutOfDescriptorsSparesThoseWhoAreConnected(t *testing.T) {
 	_, err = harness.Get(ctx, proxy.HTTPClient(cp.Admin), proxy.URL()+"/api/v1/namespaces/default")
 	check(t, err)
 	bystanders.WantUndisturbed(t)
-	wantNeverIn(t, proxy, "dead")
+	wantNoDeath(t, proxy)
 	if n := strings.Count(proxy.Log(), complaint); n > 5 {
 		t.Errorf("the log complains %d times", n)
 	}
