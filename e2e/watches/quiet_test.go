@@ -38,6 +38,7 @@ func newCustomKind(t *testing.T, cp *harness.ControlPlane) witness.Kind {
 // cursors, which an apiserver rejects if its cache started after them.
 type quietWatches struct {
 	t        *testing.T
+	cp       *harness.ControlPlane
 	proxy    *harness.Proxy
 	noise    *witness.Journal
 	journals []*witness.Journal
@@ -52,7 +53,7 @@ const settling = 5 * time.Second
 func openQuietWatches(t *testing.T, cp *harness.ControlPlane) *quietWatches {
 	kinds := []witness.Kind{witness.Secrets, newCustomKind(t, cp)}
 	// Like a real client, this one lists and then watches. Sticky keeps both on one backend, without a drain.
-	q := &quietWatches{t: t, proxy: harness.NewProxy(t, cp, harness.ProxyOptions{Cluster: "balancer: {policy: sticky}"})}
+	q := &quietWatches{t: t, cp: cp, proxy: harness.NewProxy(t, cp, harness.ProxyOptions{Cluster: "balancer: {policy: sticky}"})}
 	q.noise = witness.MustJournal(t, cp, cp.APIServers[0].Endpoint, witness.ConfigMaps)
 	client := q.proxy.HTTPClient(cp.Admin)
 	first := witness.MustWatch(t, client, q.proxy.URL()+q.noise.WatchPath(), witness.JSON)
@@ -99,7 +100,12 @@ func (q *quietWatches) wantAlive(via *harness.APIServer, moves int) {
 	for i, j := range q.journals {
 		j.Via(via.Endpoint)
 		check(q.t, j.Cycle(q.t.Context(), "at-last"))
-		if err := q.watches[i].Expect(q.t.Context(), j.Events()); err != nil {
+		err := q.watches[i].Expect(q.t.Context(), j.Events())
+		if err != nil && q.cp.Minor < 31 {
+			// No read brings such an apiserver's cache up to date, so no bookmark can raise a cursor.
+			wantCleanEnd(q.t, q.watches[i], nil)
+			moves = 0
+		} else if err != nil {
 			q.t.Errorf("%s: %v", j.Path(), err)
 		}
 	}
