@@ -55,6 +55,9 @@ func (s *Server) drain(ctx context.Context, of *listener) (cut int) {
 		}
 		if ctx.Err() != nil {
 			for _, c := range conns {
+				if served := c.served.Load(); served != nil {
+					served.conn.Close()
+				}
 				_ = c.raw.Close()
 			}
 			return len(conns)

@@ -7,9 +7,11 @@ package h1
 
 import (
 	"cmp"
+	"context"
 	"log"
 	"net"
 	"net/http"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -39,6 +41,11 @@ type Conn struct {
 	rw      net.Conn
 	client  *exchange.Client
 
+	// ctx is what each request's context derives from. It ends at Close, which a handler might not otherwise notice.
+	ctx    context.Context
+	cancel context.CancelFunc
+
+	headBytes atomic.Int64 // of the request head being read
 	goingAway atomic.Bool
 	front     atomic.Pointer[front] // of the request being served
 	idleSince atomic.Int64          // in Unix nanoseconds; 0 from a request's first byte to its end
@@ -49,6 +56,7 @@ type Conn struct {
 // NewConn prepares to serve rw, which is sock or a TLS connection on it.
 func NewConn(sock *socket.Conn, rw net.Conn, options *Options) *Conn {
 	c := &Conn{options: options, sock: sock, rw: rw, closed: make(chan struct{})}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
 	c.idleSince.Store(time.Now().UnixNano())
 	return c
 }
@@ -64,10 +72,12 @@ func (c *Conn) Serve(client *exchange.Client) {
 		ErrorLog:                     c.options.ErrorLog,
 		DisableGeneralOptionsHandler: true,
 		Protocols:                    new(http.Protocols),
+		BaseContext:                  func(net.Listener) context.Context { return c.ctx },
 		ConnState: func(_ net.Conn, state http.ConnState) {
-			if state == http.StateIdle {
+			switch state {
+			case http.StateIdle:
 				c.idleSince.Store(time.Now().UnixNano())
-			} else if state == http.StateActive {
+			case http.StateActive:
 				c.idleSince.Store(0)
 			}
 		},
@@ -75,6 +85,29 @@ func (c *Conn) Serve(client *exchange.Client) {
 	server.Protocols.SetHTTP1(true)
 	_ = server.Serve(&oneConn{conn: served{c.rw, c}, address: c.rw.LocalAddr()})
 	<-c.closed
+	c.forgetHead()
+}
+
+// headCharge is what a head that is still arriving counts for in the budget. An ordinary one counts for nothing.
+func headCharge(size int64) int {
+	if size < 8<<10 {
+		return 0
+	}
+	return int(size)
+}
+
+func (c *Conn) forgetHead() {
+	if charge := headCharge(c.headBytes.Swap(0)); charge > 0 {
+		c.options.Budget.Charge(-charge)
+	}
+}
+
+// confinePanic is deferred by the goroutines that net/http does not guard.
+func (c *Conn) confinePanic() {
+	if v := recover(); v != nil {
+		c.options.ErrorLog.Printf("panic on a client connection: %v\n%s", v, debug.Stack())
+		c.Close()
+	}
 }
 
 // GoAway makes the next response the connection's last.
@@ -85,11 +118,14 @@ func (c *Conn) Buffered() int {
 	if f := c.front.Load(); f != nil {
 		return f.buffered()
 	}
-	return 0
+	return headCharge(c.headBytes.Load())
 }
 
 // Close cuts the connection.
-func (c *Conn) Close() { _ = c.sock.Close() }
+func (c *Conn) Close() {
+	_ = c.sock.Close()
+	c.cancel()
+}
 
 // CloseIfIdleFor closes a connection that has had no request for d. HTTP/1.1 has no other way to send it away.
 func (c *Conn) CloseIfIdleFor(d time.Duration) {
@@ -104,6 +140,11 @@ func (c *Conn) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	c.front.Store(f)
 	defer c.front.Store(nil)
 	defer f.close()
+	c.forgetHead()
+	if !r.ProtoAtLeast(1, 1) {
+		// net/http drops a Transfer-Encoding here, which a hop in front may have obeyed (RFC 9112, section 6.1).
+		c.GoAway()
+	}
 	req, upgrade := convert(r)
 	switch {
 	case r.Method == http.MethodConnect || req.Target == "":
@@ -187,6 +228,20 @@ func fieldsOf(header http.Header, keep func(lowerName string) bool) stream.Field
 type served struct {
 	net.Conn
 	owner *Conn
+}
+
+// Read keeps a panic from net/http, which would then wait for ever for this read to return.
+func (s served) Read(p []byte) (n int, err error) {
+	defer s.owner.confinePanic()
+	err = net.ErrClosed //nolint:wastedassign // it is the result after a panic
+	n, err = s.Conn.Read(p)
+	if c := s.owner; c.front.Load() == nil {
+		size := c.headBytes.Add(int64(n))
+		if more := headCharge(size) - headCharge(size-int64(n)); more > 0 {
+			c.options.Budget.Charge(more)
+		}
+	}
+	return n, err
 }
 
 func (s served) Close() error {

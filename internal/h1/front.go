@@ -8,8 +8,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/net/http/httpguts"
-
 	"github.com/kproxy/kproxy/internal/stream"
 )
 
@@ -190,6 +188,7 @@ func (f *front) writeHeader(status int) {
 
 // abort does not return. It makes net/http close the connection without ending the response.
 func (f *front) abort() {
+	f.conn.Close() // first, or a flush on the way out would begin a response with net/http's default 200
 	f.handler.OnClosed(stream.Cut)
 	panic(http.ErrAbortHandler)
 }
@@ -205,6 +204,7 @@ func (f *front) startUpload() {
 // upload reads the body as far as it has credit.
 func (f *front) upload() {
 	defer close(f.uploaded)
+	defer f.conn.confinePanic()
 	block := stream.GetBlock(uploadPiece)
 	defer stream.PutBlock(block)
 	for {
@@ -227,14 +227,10 @@ func (f *front) upload() {
 		if whole {
 			f.bodyRead.Store(true)
 		}
-		hasTrailers := whole && len(f.r.Trailer) > 0
-		if n > 0 || whole && !hasTrailers {
-			f.handler.OnData(block[:n], whole && !hasTrailers)
+		if n > 0 || whole {
+			f.handler.OnData(block[:n], whole)
 		}
-		switch {
-		case hasTrailers:
-			f.handler.OnTrailers(fieldsOf(f.r.Trailer, func(name string) bool { return httpguts.ValidTrailerHeader(name) && !stream.ConnectionSpecific(name) }))
-		case err != nil && !whole:
+		if err != nil && !whole {
 			f.handler.OnClosed(stream.Malformed)
 			f.Reset()
 		}
@@ -250,14 +246,13 @@ func (f *front) close() {
 	f.closed = true
 	f.queue.Release(f.conn.options.Budget)
 	f.mu.Unlock()
-	if f.uploaded == nil {
-		return
-	}
-	close(f.stop)
-	if !f.bodyRead.Load() {
+	if f.r.ContentLength != 0 && !f.bodyRead.Load() {
 		// The response has overtaken the body. It goes out, and the client gets a moment to see it and stop sending.
 		_ = http.NewResponseController(f.w).Flush()
 		_ = f.conn.sock.SetReadDeadline(time.Now().Add(time.Second))
 	}
-	<-f.uploaded
+	if f.uploaded != nil {
+		close(f.stop)
+		<-f.uploaded
+	}
 }

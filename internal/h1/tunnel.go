@@ -23,6 +23,10 @@ import (
 // spliceBatch is the most that one write of a tunnel carries.
 const spliceBatch = 63 << 10
 
+// desertedGrace is how long a request to upgrade goes on without a 101 once its client has stopped sending.
+// That client may have half-closed, or be gone; only a write would tell. It is the apiserver's request timeout.
+const desertedGrace = time.Minute
+
 // tunnel reports whether it has dealt with the client. Otherwise the exchange has an answer on f.
 func (c *Conn) tunnel(f *front, t *exchange.Tunnel) bool {
 	// A client may half-close right behind its request, so the request's context says nothing here.
@@ -32,6 +36,11 @@ func (c *Conn) tunnel(f *front, t *exchange.Tunnel) bool {
 	case <-t.Context().Done():
 		return false
 	}
+	deserted := make(chan struct{})
+	stopMinding := context.AfterFunc(f.r.Context(), func() {
+		defer close(deserted)
+		_ = t.Sock.SetReadDeadline(time.Now().Add(desertedGrace))
+	})
 	head := &io.LimitedReader{R: t.Conn, N: int64(c.options.HeaderSize)}
 	backend := bufio.NewReader(head)
 	resp, why := roundTrip(t, backend, f.r)
@@ -48,6 +57,10 @@ func (c *Conn) tunnel(f *front, t *exchange.Tunnel) bool {
 	defer func() { t.Finish(why) }()
 	defer context.AfterFunc(t.Context(), c.Close)()
 	if resp.StatusCode == http.StatusSwitchingProtocols {
+		if !stopMinding() {
+			<-deserted
+			_ = t.Sock.SetReadDeadline(time.Time{})
+		}
 		why = c.splice(f.w, t, resp, backend)
 	} else {
 		relayRefusal(f.w, t, resp)
@@ -122,7 +135,18 @@ func (c *Conn) splice(w http.ResponseWriter, t *exchange.Tunnel, resp *http.Resp
 	fromBackend, _ := backend.Peek(backend.Buffered())
 	clientEnd, backendEnd := end{c.sock, c.rw}, end{t.Sock, t.Conn}
 	upward := make(chan error, 1)
-	go func() { upward <- pipe(backendEnd, clientEnd, fromClient, &t.BytesIn) }()
+	go func() {
+		// After a panic, this also ends the other direction.
+		err := errRead
+		defer func() {
+			if errors.Is(err, errRead) {
+				_ = t.Sock.Close()
+			}
+			upward <- err
+		}()
+		defer c.confinePanic()
+		err = pipe(backendEnd, clientEnd, fromClient, &t.BytesIn)
+	}()
 	downErr := pipe(clientEnd, backendEnd, append([]byte(head.String()), fromBackend...), &t.BytesOut)
 	if downErr != nil {
 		// What was written still reaches the client.

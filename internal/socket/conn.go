@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -31,6 +32,7 @@ type Conn struct {
 	readErr   error
 	readFD    func(fd uintptr) bool
 	impatient bool
+	behind    bool // the latest read was large
 
 	// TLS may answer a key update from the reader, so writes need a lock of their own.
 	writeMu  sync.Mutex
@@ -107,7 +109,8 @@ func (c *Conn) Read(p []byte) (int, error) {
 		if c.impatient {
 			return 0, ErrWouldWait
 		}
-		if c.raw == nil {
+		// Whoever waits for one byte asks next for what has been read ahead.
+		if c.raw == nil && len(p) > 1 {
 			return c.readDirect(p)
 		}
 		if err := c.fill(); err != nil {
@@ -138,12 +141,16 @@ func (c *Conn) dropAhead() {
 
 func (c *Conn) fill() error {
 	if c.raw == nil {
-		block := stream.GetBlock(1)
+		block := stream.GetBlock(4 << 10)
 		n, err := c.readDirect(block[:cap(block)])
 		if n > 0 {
 			c.ahead, err = block[:n], nil
 		}
 		return err
+	}
+	if c.behind {
+		// A reader that never has to wait would run ahead of the writers that it has woken, and their queues would swell.
+		runtime.Gosched()
 	}
 	c.readErr = nil
 	if err := c.raw.Read(c.readFD); err != nil {
@@ -157,7 +164,7 @@ func (c *Conn) tryRead(fd uintptr) (done bool) {
 	block := stream.GetBlock(readAhead)
 	n, errno := readNow(fd, block[:cap(block)])
 	if errno == 0 && n > 0 {
-		c.ahead = block[:n]
+		c.ahead, c.behind = block[:n], n >= readAhead/2
 		c.hear()
 		return true
 	}
