@@ -45,10 +45,9 @@ type Backend struct {
 
 	removed, drainedByConfig, drainedByCommand bool
 
-	tunnels     map[Tenant]struct{}
-	witnesses   map[Witness]time.Time
-	lastFailure string
-	lastLogged  time.Time
+	tunnels   map[Tenant]struct{}
+	witnesses map[Witness]time.Time
+	logged    map[string]time.Time // by kind of failure, of which there are a few
 }
 
 // view is a backend's state, published for the request path.
@@ -63,7 +62,7 @@ type view struct {
 }
 
 func (c *Cluster) newBackend(m Member) *Backend {
-	b := &Backend{Address: m.Address, Gate: NewGate(gatePlaces), cluster: c}
+	b := &Backend{Address: m.Address, Gate: NewGate(gatePlaces), cluster: c, logged: map[string]time.Time{}}
 	b.Pool = pool.New(m.Address, c.Limits, (*poolOwner)(b))
 	b.view.Store(&view{Status: b.tracker.Status(), observed: healthcheck.Unready, since: time.Now()})
 	b.labels.Store(&m.Labels)
@@ -176,21 +175,21 @@ func (b *Backend) Status() inspect.Backend {
 	}
 }
 
-// LogFailure logs what went wrong on a connection or stream, unless the same has just been logged.
-func (b *Backend) LogFailure(err error) {
+// logFailure logs what went wrong on a connection or stream, unless the same kind has just been logged.
+func (b *Backend) logFailure(err error) {
 	var panicked *h2.PanicError
 	var breach *h2.ProtocolError
 	level, kind := slog.LevelWarn, "lost"
 	switch {
 	case errors.As(err, &panicked):
-		level, kind = slog.LevelError, panicked.Value
+		level, kind = slog.LevelError, "panic"
 	case errors.As(err, &breach):
-		kind = breach.Detail
+		kind = breach.Code.String()
 	}
 	b.mu.Lock()
-	repeated := kind == b.lastFailure && time.Since(b.lastLogged) < repeatLogAfter
+	repeated := time.Since(b.logged[kind]) < repeatLogAfter
 	if !repeated {
-		b.lastFailure, b.lastLogged = kind, time.Now()
+		b.logged[kind] = time.Now()
 	}
 	b.mu.Unlock()
 	if !repeated {
@@ -215,4 +214,4 @@ func (o *poolOwner) DialFailed(err error, othersAnswer bool) {
 	(*Backend)(o).update(func(b *Backend) { b.tracker.DialFailed(err, othersAnswer) })
 }
 
-func (o *poolOwner) ConnectionFailed(err error) { (*Backend)(o).LogFailure(err) }
+func (o *poolOwner) ConnectionFailed(err error) { (*Backend)(o).logFailure(err) }

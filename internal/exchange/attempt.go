@@ -1,7 +1,6 @@
 package exchange
 
 import (
-	"errors"
 	"net/http"
 	"slices"
 
@@ -220,8 +219,6 @@ func (a *attempt) OnSent() {
 	}
 }
 
-var errBadResponse = errors.New("a response broke the rules of HTTP/2")
-
 // OnClosed implements stream.Handler.
 func (a *attempt) OnClosed(cause stream.Cause) {
 	x := a.x
@@ -243,7 +240,6 @@ func (a *attempt) OnClosed(cause stream.Cause) {
 		why = reason.BackendReset
 	case stream.Malformed:
 		why = reason.BadResponse
-		a.backend.LogFailure(errBadResponse)
 	}
 	if x.following() {
 		x.watchStreamEndedLocked(a, why)

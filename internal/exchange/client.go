@@ -42,6 +42,7 @@ type Route struct {
 
 // Client is one client connection. It implements stream.Acceptor.
 type Client struct {
+	id     uint64 // later connections have higher ones
 	relay  *Relay
 	conn   Conn
 	router Router
@@ -62,6 +63,8 @@ func (r *Relay) NewClient(conn Conn, router Router, source netip.Addr, chain []*
 	c := &Client{relay: r, conn: conn, router: router, source: source, peer: identity.NewPeer(chain)}
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	r.lastClient++
+	c.id = r.lastClient
 	r.clients[c] = struct{}{}
 	return c
 }

@@ -72,7 +72,6 @@ type extra struct {
 	decision policy.Decision
 	span     *telemetry.Span
 	auditID  string
-	trailers stream.Fields
 
 	// stopVetting is set while the request waits for the apiserver's word on its caller.
 	stopVetting context.CancelFunc

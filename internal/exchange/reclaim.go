@@ -40,7 +40,10 @@ func (r *Relay) reclaim(warned map[*Client]bool) (worst map[*Client]bool) {
 			holders = append(holders, holder{c, n})
 		}
 	}
-	byBytes := func(a, b holder) int { return cmp.Compare(b.bytes, a.bytes) }
+	// Among equals the order must hold from round to round, or none might be among the worst twice.
+	byBytes := func(a, b holder) int {
+		return cmp.Or(cmp.Compare(b.bytes, a.bytes), cmp.Compare(b.client.id, a.client.id))
+	}
 	slices.SortFunc(holders, byBytes)
 	excess := func() int { return int(r.budget.Used() - r.budget.Limit()*3/4) }
 	for i := 0; i < len(holders) && excess() > 0; i++ {
@@ -103,6 +106,8 @@ func (x *exchange) shed() {
 	defer x.mu.Unlock()
 	switch {
 	case x.done:
+	case x.following() && x.current != nil && x.current.turn != nil && x.current.turn.Granted():
+		// Its place would go to the next large event, which only adds to the excess.
 	case x.following() && x.queued > 0 && x.current != nil && x.watch.tracker.Resumable():
 		// The cursor stands at the last event in the client's queue, so the watch reopens once that has drained.
 		x.dropAttemptsLocked()

@@ -45,8 +45,9 @@ type Relay struct {
 	stop    context.CancelFunc
 	running sync.WaitGroup
 
-	mu      sync.Mutex
-	clients map[*Client]struct{}
+	mu         sync.Mutex
+	clients    map[*Client]struct{}
+	lastClient uint64
 }
 
 // NewRelay starts guarding budget. Requests that match no cluster are counted in unrouted.

@@ -25,6 +25,12 @@ func (x *exchange) advanceRequestLocked(now age) {
 		x.refuseLocked(http.StatusTooManyRequests, 1, reason.Timeout, "no apiserver took the watch within its timeoutSeconds")
 		return
 	}
+	if r := x.rival; r != nil && x.readTrouble(r, now) != "" {
+		// The second try has fared no better than the first, and makes way for a third.
+		x.dropLocked(r)
+		x.endSearchLocked()
+		x.runs++
+	}
 	switch {
 	case x.rival != nil:
 	case x.current != nil:
@@ -52,16 +58,12 @@ func (x *exchange) considerResendLocked(now age) {
 	if !x.repeatable || x.upload.hasBody || x.runs+1 >= maxRuns || x.attempts >= maxAttempts {
 		return
 	}
-	// A drain lets the read finish, unless the backend has failed as well.
-	why := x.troubleIn(a.backend.Observed())
-	if why == reason.BackendUnready && now < a.opened+x.up.Settings().Patience.SuspectAfter {
-		why = ""
-	}
-	if why == "" && x.connectionSilent(a) {
-		why = reason.ConnectionSilent
-	}
+	why := x.readTrouble(a, now)
 	if why == "" {
-		x.endSearchLocked()
+		// The search for a backend that takes the request at all keeps its deadline, since this one may yet give it back.
+		if x.search != nil && x.search.paced {
+			x.endSearchLocked()
+		}
 		return
 	}
 	if x.search == nil || x.search.from != a.backend || !x.search.paced {
@@ -70,6 +72,19 @@ func (x *exchange) considerResendLocked(now age) {
 	if now >= x.search.notBefore && x.clearedLocked(now) {
 		x.rival = x.retryLocked(now)
 	}
+}
+
+// readTrouble says why an attempt of a read is unlikely to be answered, or returns "".
+func (x *exchange) readTrouble(a *attempt, now age) reason.Reason {
+	// A drain lets the read finish, unless the backend has failed as well.
+	why := x.troubleIn(a.backend.Observed())
+	if why == reason.BackendUnready && now < a.opened+x.up.Settings().Patience.SuspectAfter {
+		why = ""
+	}
+	if why == "" && x.connectionSilent(a) {
+		why = reason.ConnectionSilent
+	}
+	return why
 }
 
 func (x *exchange) retryLocked(now age) *attempt {
@@ -129,7 +144,8 @@ func (x *exchange) attemptFailedLocked(a *attempt, cause stream.Cause, why reaso
 		x.refuseLocked(http.StatusTooManyRequests, 1, why,
 			fmt.Sprintf("apiserver %s did not run the request, and its body was too large to keep; send it again", from.Address))
 	case cause == stream.Unsent:
-		if x.search == nil {
+		// A backend that sat on the request for so long has not used up the wait for one.
+		if x.search == nil || now-a.opened > holdLimit {
 			x.beginSearchLocked(why, from, now).paced = false
 		}
 		x.search.why, x.search.from = why, from

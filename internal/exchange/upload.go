@@ -1,10 +1,6 @@
 package exchange
 
-import (
-	"strings"
-
-	"github.com/kproxy/kproxy/internal/stream"
-)
+import "github.com/kproxy/kproxy/internal/stream"
 
 // maxKeptBody is the largest body that the apiserver's API takes.
 const maxKeptBody = 3 << 20
@@ -44,36 +40,12 @@ func (x *exchange) OnData(p []byte, end bool) {
 	}
 }
 
-// OnTrailers implements stream.Handler.
-func (x *exchange) OnTrailers(fields stream.Fields) {
-	x.mu.Lock()
-	defer x.mu.Unlock()
-	if x.done {
-		return
-	}
-	x.upload.open = false
-	e, auth := x.rare(), x.up.Rules().Auth
-	for _, f := range fields {
-		// Nothing that says who is asking belongs in a trailer, whatever the backend would make of it.
-		if !forged(f.Name, auth) && f.Name != "authorization" && !strings.HasPrefix(f.Name, "impersonate-") {
-			e.trailers = append(e.trailers, f)
-		}
-	}
-	size := e.trailers.Size()
-	x.headerCharge += int32(size)
-	x.budget().Charge(size)
-	if x.current != nil {
-		x.current.stream.SendTrailers(e.trailers)
-	}
-}
+// OnTrailers implements stream.Handler. A request's trailers go no further (RFC 9110, section 6.5.1). The apiserver
+// reads none, and closes the whole connection, under everybody else's streams, if they cross its response.
+func (x *exchange) OnTrailers(stream.Fields) { x.OnData(nil, true) }
 
 func (x *exchange) replayBodyLocked(a *attempt) {
-	u, trailers := &x.upload, x.extras().trailers
-	queued := a.stream.SendData(u.kept.Bytes(), !u.open && trailers == nil)
-	if trailers != nil {
-		a.stream.SendTrailers(trailers)
-	}
-	x.creditUploadLocked(queued)
+	x.creditUploadLocked(a.stream.SendData(x.upload.kept.Bytes(), !x.upload.open))
 }
 
 // creditUploadLocked lets the client replace the bytes that have left the backend's queue.

@@ -31,6 +31,8 @@ type Observer interface {
 	OnReady(streamLimit int)
 	// OnGoAway comes before the streams that the GOAWAY refuses are told.
 	OnGoAway()
+	// OnStreamError reports a breach that ended one stream.
+	OnStreamError(err *ProtocolError)
 }
 
 // Client is a connection to a backend. It takes streams even before it is dialled. They wait until the backend
@@ -140,6 +142,13 @@ func (c *conn) takeWaitingLocked(cause stream.Cause) (tell closures) {
 	return tell
 }
 
+// Barred reports whether the backend allows no streams at all, so that another connection would be of no use.
+func (c *Client) Barred() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.peerStreams == 0
+}
+
 // Ping asks for a sign of life, unless a PING is already outstanding.
 func (c *Client) Ping() {
 	c.mu.Lock()
@@ -230,6 +239,8 @@ func (c *Client) onSettings() {
 	c.observer.OnReady(limit)
 }
 
+func (c *Client) onStreamError(err *ProtocolError) { c.observer.OnStreamError(err) }
+
 func (c *Client) onGoAway(f *http2.GoAwayFrame) error {
 	c.mu.Lock()
 	c.draining = true
@@ -237,7 +248,7 @@ func (c *Client) onGoAway(f *http2.GoAwayFrame) error {
 	for id, s := range c.streams {
 		if id > f.LastStreamID {
 			cause := stream.Unsent
-			if s.answered {
+			if s.began() {
 				cause = stream.Malformed // it evidently did run
 			}
 			tell = s.closeLocked(tell, cause)
@@ -265,12 +276,30 @@ func (c *Client) onHeaderBlock(b *headerBlock) error {
 	status, _ := strconv.Atoi(b.status)
 	h, valid := s.acceptResponse(status, b)
 	if !valid {
-		return c.failStream(b.id, http2.ErrCodeProtocol)
+		return c.failStream(b.id, http2.ErrCodeProtocol, b.responseProblem(status))
 	}
 	if h != nil {
 		h.OnHeaders(status, b.request.Fields, b.ends)
 	}
 	return nil
+}
+
+// began reports whether the backend has shown that a handler took the request, whatever it may claim later.
+func (s *Stream) began() bool { return s.answered || s.interim > 0 }
+
+// responseProblem explains a head that acceptResponse has refused.
+func (b *headerBlock) responseProblem(status int) string {
+	switch {
+	case b.problem != "":
+		return b.problem
+	case b.tooLarge:
+		return "a response's headers are too large"
+	case b.pseudo != sawStatus || len(b.status) != 3 || status < 100:
+		return "a response needs a valid :status, and no other pseudo-header"
+	case status < 200:
+		return "the informational response " + b.status + " is out of place"
+	}
+	return "the body is shorter than Content-Length"
 }
 
 func (s *Stream) acceptResponse(status int, b *headerBlock) (h stream.ResponseHandler, valid bool) {

@@ -56,6 +56,7 @@ type role interface {
 	onHeaderBlock(b *headerBlock) error
 	onGoAway(f *http2.GoAwayFrame) error
 	onSettings()
+	onStreamError(err *ProtocolError)
 }
 
 // conn is what Server and Client share.
@@ -72,11 +73,12 @@ type conn struct {
 	framer    *http2.Framer
 	decoder   *hpack.Decoder
 	block     *headerBlock
+	joined    int // the largest long header block; the decoder keeps the room in which it joined the fragments
 	waste     allowance
 	validated string // the latest long header value that passed, so that a repeated token is checked once
 
 	hasWaiting  atomic.Bool  // len(waiting) > 0, readable without the lock
-	blockCharge atomic.Int64 // of the header block being read
+	blockCharge atomic.Int64 // of the header block being read, and for joined
 
 	// Never hold mu across I/O or a callback.
 	mu      sync.Mutex
@@ -88,6 +90,7 @@ type conn struct {
 	out          stream.Buffer
 	sendable     streamList // streams with data and stream credit, which wait for the connection
 	control      int        // replies to the peer's frames in out
+	withWriter   int        // the memory of the batch that is being written
 	writing      bool
 	writerDue    bool // the writer has been started but has not had the processor yet
 	writer       sync.WaitGroup
@@ -149,7 +152,7 @@ func (c *conn) start(sock *socket.Conn, rw net.Conn, preface string, frameSize u
 	c.settingsSent = time.Now()
 }
 
-// ProtocolError is a peer's breach of the protocol, or of a limit, that ended the connection.
+// ProtocolError is a peer's breach of the protocol, or of a limit, that ended the connection or a stream.
 type ProtocolError struct {
 	Code   http2.ErrCode
 	Detail string
@@ -211,6 +214,7 @@ func (c *conn) finish(readErr error) error {
 	c.mu.Unlock()
 
 	c.dropBlock()
+	c.chargeHeaders(0)
 	for i := range orphans {
 		func() {
 			defer c.confinePanic()
@@ -246,7 +250,7 @@ func (c *conn) writeGoAwayLocked(code http2.ErrCode, detail string) {
 func (c *conn) Buffered() int {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	total := c.out.Charged() + int(c.blockCharge.Load())
+	total := c.out.Charged() + c.withWriter + int(c.blockCharge.Load())
 	for _, s := range c.streams {
 		total += s.queue.Charged()
 	}

@@ -86,15 +86,25 @@ func (c *conn) onFragment(fragment []byte, last bool) error {
 		return &ProtocolError{http2.ErrCodeCompression, err.Error()}
 	}
 	if !last {
-		held := int64(max(b.wire, b.listSize))
-		c.limits.Budget.Charge(int(held - c.blockCharge.Swap(held)))
+		c.chargeHeaders(max(b.wire, b.listSize, c.joined))
 		return nil
 	}
 	if b.wire > 2*defaultFrameSize {
 		c.validated = "" // too large to keep
+		if c.isServer {
+			c.joined = max(c.joined, b.wire)
+		}
 	}
 	defer c.dropBlock()
 	return c.role.onHeaderBlock(b)
+}
+
+// chargeHeaders sets what the decoding of headers counts for in the budget.
+func (c *conn) chargeHeaders(held int) {
+	if old := int(c.blockCharge.Load()); old != held {
+		c.blockCharge.Store(int64(held))
+		c.limits.Budget.Charge(held - old)
+	}
 }
 
 func (c *conn) dropBlock() {
@@ -102,9 +112,7 @@ func (c *conn) dropBlock() {
 	if b == nil {
 		return
 	}
-	if c.blockCharge.Load() != 0 {
-		c.limits.Budget.Charge(-int(c.blockCharge.Swap(0)))
-	}
+	c.chargeHeaders(c.joined)
 	fields := b.request.Fields
 	clear(fields)
 	if *b = (headerBlock{}); cap(fields) <= 64 {

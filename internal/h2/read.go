@@ -79,6 +79,15 @@ func (c *conn) wasted() error {
 	return nil
 }
 
+// wastedOnStream is for frames whose number follows from what one stream carried, such as the small writes of a pod.
+// A backend is not charged for them, or one user could bring down a connection that others share.
+func (c *conn) wastedOnStream() error {
+	if c.isServer {
+		return c.wasted()
+	}
+	return nil
+}
+
 func (c *conn) readOther(header http2.FrameHeader) error {
 	frame, err := c.framer.ReadFrameForHeader(header)
 	if err != nil {
@@ -121,7 +130,7 @@ func (c *conn) onInvalidFrame(header http2.FrameHeader, err error) error {
 		// Its block was not decoded, so the table is out of step.
 		return &ProtocolError{invalid.Code, "a HEADERS frame is invalid"}
 	}
-	return c.failStream(header.StreamID, invalid.Code)
+	return c.failStream(header.StreamID, invalid.Code, "a frame is invalid")
 }
 
 // findLocked returns an open stream, or nil for a closed one. A frame on a stream that never was is an error.
@@ -137,7 +146,7 @@ func (c *conn) findLocked(id uint32) (*Stream, error) {
 }
 
 // failStream resets one stream for the peer's breach of the protocol.
-func (c *conn) failStream(id uint32, code http2.ErrCode) error {
+func (c *conn) failStream(id uint32, code http2.ErrCode, detail string) error {
 	c.mu.Lock()
 	s, err := c.findLocked(id)
 	var tell closures
@@ -152,6 +161,9 @@ func (c *conn) failStream(id uint32, code http2.ErrCode) error {
 		tell = s.closeLocked(nil, stream.Malformed)
 	}
 	c.mu.Unlock()
+	if s != nil {
+		c.role.onStreamError(&ProtocolError{code, detail})
+	}
 	tell.deliver()
 	if err != nil {
 		return err
@@ -192,10 +204,12 @@ func (c *conn) readData(header http2.FrameHeader) error {
 	ends := header.Flags.Has(http2.FlagDataEndStream)
 	s, code, err := c.admitData(header, size, ends)
 	if err == nil && code != http2.ErrCodeNo {
-		err = c.failStream(header.StreamID, code)
+		err = c.failStream(header.StreamID, code, "DATA is out of place, or does not fit its window or Content-Length")
 	}
-	if err == nil && (size == 0 && !ends || s == nil && size < usefulData) {
+	if err == nil && size == 0 && !ends {
 		err = c.wasted()
+	} else if err == nil && s == nil && size < usefulData {
+		err = c.wastedOnStream()
 	}
 	if err != nil {
 		return err
@@ -270,9 +284,9 @@ func (s *Stream) receiver(last bool) stream.Handler {
 func (c *conn) onTrailers(s *Stream, b *headerBlock) error {
 	switch {
 	case s.peerEnded:
-		return c.failStream(b.id, http2.ErrCodeStreamClosed)
+		return c.failStream(b.id, http2.ErrCodeStreamClosed, "HEADERS came after the end of their stream")
 	case !b.ends || b.pseudo != 0 || b.problem != "" || b.tooLarge || s.remaining > 0:
-		return c.failStream(b.id, http2.ErrCodeProtocol)
+		return c.failStream(b.id, http2.ErrCodeProtocol, "trailers are malformed, or the body is shorter than Content-Length")
 	}
 	if h := s.receiver(true); h != nil {
 		h.OnTrailers(b.request.Fields)
@@ -288,9 +302,9 @@ func (c *conn) onWindowUpdate(f *http2.WindowUpdateFrame) error {
 	case overflow && f.StreamID == 0:
 		return &ProtocolError{http2.ErrCodeFlowControl, "the connection window overflows"}
 	case overflow:
-		return c.failStream(f.StreamID, http2.ErrCodeFlowControl)
+		return c.failStream(f.StreamID, http2.ErrCodeFlowControl, "a stream window overflows")
 	case !useful:
-		return c.wasted()
+		return c.wastedOnStream()
 	}
 	return nil
 }
@@ -320,7 +334,7 @@ func (c *conn) onReset(f *http2.RSTStreamFrame) error {
 	var tell closures
 	if s != nil {
 		cause := stream.Reset
-		if f.ErrCode == http2.ErrCodeRefusedStream && !c.isServer && !s.answered {
+		if f.ErrCode == http2.ErrCodeRefusedStream && !c.isServer && !s.began() {
 			cause = stream.Unsent
 		}
 		err = c.countCancelLocked(s)
@@ -329,7 +343,7 @@ func (c *conn) onReset(f *http2.RSTStreamFrame) error {
 	c.mu.Unlock()
 	tell.deliver()
 	if s == nil && err == nil {
-		return c.wasted()
+		return c.wastedOnStream()
 	}
 	return err
 }
@@ -354,6 +368,7 @@ func (c *conn) onPing(f *http2.PingFrame) error {
 
 // measureLocked follows the round trip down at once and up slowly, so that a stall does not pass for distance.
 func (c *conn) measureLocked(sample time.Duration) {
+	sample = max(sample, time.Microsecond) // a coarse clock may show none, and 0 stands for no measurement
 	if c.rtt == 0 || sample < c.rtt {
 		c.rtt = sample
 	} else {

@@ -93,6 +93,8 @@ func (c *Server) Close() { c.abort(stream.Cut, nil) }
 
 func (c *Server) onSettings() {}
 
+func (c *Server) onStreamError(*ProtocolError) {}
+
 func (c *Server) onGoAway(*http2.GoAwayFrame) error {
 	c.GoAway()
 	return nil

@@ -95,8 +95,11 @@ func (c *conn) write() {
 	defer c.writer.Done()
 	defer c.confinePanic()
 	var room [8]stream.Handler
+	var batch stream.Buffer
+	defer batch.Release(c.limits.Budget) // after a panic
 	for {
-		batch, progressed, last := c.nextBatch(room[:0])
+		taken, progressed, last := c.nextBatch(room[:0])
+		batch = taken
 		if last {
 			// The peer closes in turn. Closing first could reset the connection under bytes that it has yet to read.
 			_ = c.sock.SetDeadline(time.Now().Add(lingerTimeout))
@@ -143,7 +146,7 @@ func (c *conn) nextBatch(progressed []stream.Handler) (batch stream.Buffer, _ []
 		}
 	}
 	batch, c.out, c.control, c.writerDue = c.out, stream.Buffer{}, 0, false
-	if batch.Len() == 0 {
+	if c.withWriter = batch.Charged(); batch.Len() == 0 {
 		c.writing = false
 		if last = c.draining && len(c.streams) == 0 && !c.closed; last {
 			c.markClosedLocked(stream.Cut, nil)

@@ -2,7 +2,10 @@ package pool
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
+	"fmt"
+	"runtime/debug"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -39,6 +42,12 @@ func (c *Conn) Retired() bool { return c.retired.Load() }
 // Silent reports whether the connection has left a PING unanswered for too long.
 func (c *Conn) Silent() bool { return c.silent.Load() }
 
+// presentsProxyCert reports whether the connection has the certificate that its lane calls for now. That cannot wait
+// for Tick: without it, the apiserver would take a user that kproxy asserts for an anonymous one.
+func (c *Conn) presentsProxyCert() bool {
+	return c.lane != Certificate || c.trust.cert == c.pool.owner.Dialer().ProxyCert.Get()
+}
+
 func (p *Pool) dialLocked(lane Lane) *Conn {
 	if p.closed || len(p.conns) >= maxConns {
 		return nil
@@ -68,21 +77,31 @@ func (c *Conn) run(ctx context.Context, dialer *Dialer) {
 		case <-ctx.Done():
 		}
 	}
-	p := c.pool
-	sock, err := dialer.connect(ctx, p.address)
+	conn, err := c.dial(ctx, dialer)
 	if err == nil {
-		c.sock.Store(sock)
-		// Without it, PINGs still find the same failure.
-		_ = dialer.Keepalive.LimitUnacknowledged(sock.Conn)
-		conn, failure := dialer.handshake(ctx, sock, p.address, c.trust, "h2")
-		if err = failure; err == nil {
-			c.ended(c.client.Run(sock, conn))
-			return
-		}
+		c.ended(c.client.Run(c.sock.Load(), conn))
+		return
 	}
 	// The owner hears first, so that the waiting requests are not sent straight back here.
 	c.ended(err)
 	c.client.Fail(err)
+}
+
+func (c *Conn) dial(ctx context.Context, dialer *Dialer) (_ *tls.Conn, err error) {
+	sock, err := dialer.connect(ctx, c.pool.address)
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if v := recover(); v != nil {
+			_ = sock.Close()
+			err = &h2.PanicError{Value: fmt.Sprint(v), Stack: string(debug.Stack())}
+		}
+	}()
+	c.sock.Store(sock)
+	// Without it, PINGs still find the same failure.
+	_ = dialer.Keepalive.LimitUnacknowledged(sock.Conn)
+	return dialer.handshake(ctx, sock, c.pool.address, c.trust, "h2")
 }
 
 // ended takes the connection out of the pool, and finds out whether the backend went with it.
@@ -98,7 +117,9 @@ func (c *Conn) ended(err error) {
 	wasReady := c.ready
 	othersAnswer := slices.ContainsFunc(p.conns, func(other *Conn) bool { return other.ready })
 	var dialErr error
+	var panicked *h2.PanicError
 	switch {
+	case errors.As(err, &panicked):
 	case c.cutByUs.Load() || socket.Exhausted(err):
 		err = nil
 	case !wasReady && err != nil:
@@ -111,8 +132,7 @@ func (c *Conn) ended(err error) {
 	}
 	p.mu.Unlock()
 
-	var panicked *h2.PanicError
-	if wasReady && err != nil || errors.As(err, &panicked) {
+	if wasReady && err != nil || panicked != nil {
 		p.owner.ConnectionFailed(err)
 	}
 	if dialErr != nil {
@@ -144,6 +164,9 @@ func (c *Conn) OnGoAway() {
 		}
 	}
 }
+
+// OnStreamError implements h2.Observer.
+func (c *Conn) OnStreamError(err *h2.ProtocolError) { c.pool.owner.ConnectionFailed(err) }
 
 func (c *Conn) retire() {
 	c.retired.Store(true)

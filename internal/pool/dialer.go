@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"strings"
 
 	"github.com/kproxy/kproxy/internal/keyfile"
 	"github.com/kproxy/kproxy/internal/socket"
@@ -98,7 +99,9 @@ func (d *Dialer) handshake(ctx context.Context, sock *socket.Conn, address strin
 	switch {
 	case errors.As(err, &unverified):
 		err = fmt.Errorf("%w; check the cluster's tls.ca_file and tls.server_name", err)
-	case err == nil && protocol == "h2" && conn.ConnectionState().NegotiatedProtocol != protocol:
+	// crypto/tls does not export the type of a peer's alert.
+	case protocol == "h2" && (err == nil && conn.ConnectionState().NegotiatedProtocol != protocol ||
+		err != nil && strings.HasSuffix(err.Error(), "no application protocol")):
 		err = errors.New("it does not offer HTTP/2; point kproxy at the apiserver itself")
 	}
 	if err != nil {

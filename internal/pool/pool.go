@@ -34,7 +34,7 @@ type Owner interface {
 	Dialling()
 	Connected()
 	DialFailed(err error, othersAnswer bool)
-	// ConnectionFailed reports the loss of a connection that had worked.
+	// ConnectionFailed reports the loss of a connection that had worked, or a breach of the protocol on one.
 	ConnectionFailed(err error)
 }
 
@@ -73,22 +73,24 @@ func New(address string, limits *h2.Limits, owner Owner) *Pool {
 // Open starts a request, dialling if no connection has room. It returns nil if the pool may not grow.
 // With confirm, the request leaves only once the backend has just shown that it is alive.
 func (p *Pool) Open(lane Lane, req *stream.Request, confirm bool, h stream.ResponseHandler) (*h2.Stream, *Conn) {
-	if c := p.latest[lane].Load(); c != nil {
+	if c := p.latest[lane].Load(); c != nil && c.presentsProxyCert() {
 		if s := c.client.Open(req, confirm, h); s != nil {
 			return s, c
 		}
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	barred := false
 	for _, c := range p.conns {
-		if c.lane == lane && !c.Retired() {
+		if c.lane == lane && !c.Retired() && c.presentsProxyCert() {
 			if s := c.client.Open(req, confirm, h); s != nil {
 				p.latest[lane].Store(c)
 				return s, c
 			}
+			barred = barred || c.client.Barred()
 		}
 	}
-	if lane >= Unproven && p.lanes[lane].retired >= maxRetired[lane] {
+	if barred || lane >= Unproven && p.lanes[lane].retired >= maxRetired[lane] {
 		return nil, nil
 	}
 	c := p.dialLocked(lane)
