@@ -106,6 +106,22 @@ func (s *inspector) SetDrained(name, backend string, drained, force bool) error 
 	return nil
 }
 
+func (s *inspector) Remember(name, source string, addresses []string) {
+	c := s.plan.Load().byName[name]
+	if c == nil {
+		return
+	}
+	if status := c.discoveryStatus(); status == nil || status.Source != source {
+		return
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.discovered == nil {
+		c.discovered = addresses
+		c.setMembersLocked()
+	}
+}
+
 func (s *inspector) Top() inspect.Top       { return s.telemetry.Top(s.EachStream) }
 func (s *inspector) Metrics() http.Handler  { return s.telemetry.Handler() }
 func (s *inspector) ReloadFailed(err error) { (*Server)(s).noteReload(err) }

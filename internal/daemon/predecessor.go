@@ -49,6 +49,9 @@ func (p *predecessor) files() []*os.File {
 
 // takeOver returns nil once the predecessor has let go.
 func (p *predecessor) takeOver(server inspect.Server, log *slog.Logger) error {
+	for _, d := range p.Discovered {
+		server.Remember(d.Cluster, d.Source, d.Addresses)
+	}
 	for deadline := time.Now().Add(warmUpTimeout); !p.warmUp(server) && time.Now().Before(deadline); {
 		time.Sleep(20 * time.Millisecond)
 	}

@@ -32,6 +32,8 @@ const (
 type handover struct {
 	Sockets []socketInfo `json:"sockets"`
 	Drains  []drain      `json:"drains"`
+	// Discovered keeps the successor from depending on seeds that may be long gone.
+	Discovered []discovered `json:"discovered"`
 	// Ready means that the successor must be so too.
 	Ready bool `json:"ready"`
 }
@@ -39,6 +41,12 @@ type handover struct {
 type drain struct {
 	Cluster string `json:"cluster"`
 	Backend string `json:"backend"`
+}
+
+type discovered struct {
+	Cluster   string   `json:"cluster"`
+	Source    string   `json:"source"`
+	Addresses []string `json:"addresses"`
 }
 
 type answer struct {
@@ -114,10 +122,17 @@ func (d *daemon) handover() handover {
 	status := d.server.Inspect().Status()
 	state := handover{Ready: status.Ready}
 	for _, cluster := range status.Clusters {
+		var addresses []string
 		for _, backend := range cluster.Backends {
-			if backend.DrainedByCommand && !backend.Removed {
+			if backend.Removed {
+				continue
+			}
+			if addresses = append(addresses, backend.Address); backend.DrainedByCommand {
 				state.Drains = append(state.Drains, drain{cluster.Name, backend.Address})
 			}
+		}
+		if cluster.Discovery != nil && addresses != nil {
+			state.Discovered = append(state.Discovered, discovered{cluster.Name, cluster.Discovery.Source, addresses})
 		}
 	}
 	return state

@@ -25,6 +25,9 @@ type Server interface {
 	// SetDrained drains or undrains a backend, given by its address in any accepted spelling.
 	// An empty cluster means every cluster that has the backend.
 	SetDrained(cluster, backend string, drained, force bool) error
+	// Remember gives a cluster the addresses that another process had discovered from source.
+	// They stand until this one's discovery answers, and are ignored if it has, or has another source.
+	Remember(cluster, source string, addresses []string)
 	// Top returns who has loaded the apiservers lately. Counting starts at the first call,
 	// and stops a while after the last.
 	Top() Top
