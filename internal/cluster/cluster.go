@@ -18,6 +18,7 @@ import (
 	"github.com/kproxy/kproxy/internal/inspect"
 	"github.com/kproxy/kproxy/internal/keyfile"
 	"github.com/kproxy/kproxy/internal/pool"
+	"github.com/kproxy/kproxy/internal/reason"
 	"github.com/kproxy/kproxy/internal/stream"
 	"github.com/kproxy/kproxy/internal/telemetry"
 )
@@ -173,7 +174,8 @@ func (c *Cluster) CheckDrain(b *Backend, drained, force bool) error {
 func (c *Cluster) Answers() bool {
 	return slices.ContainsFunc(c.Backends(), func(b *Backend) bool {
 		v := b.view.Load()
-		return v.State <= healthcheck.Unready && v.probed
+		conns, _ := b.Pool.Stats()
+		return v.State <= healthcheck.Unready && v.probed && (conns > 0 || v.Reason != string(reason.ProbeTimeout))
 	})
 }
 

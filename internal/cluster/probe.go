@@ -25,11 +25,13 @@ func (b *Backend) probeUntil(ctx context.Context) {
 	defer p.privileged.closeIdle()
 	timer := time.NewTimer(0)
 	defer timer.Stop()
-	if c.Settings().MayRest {
-		timer.Reset(rand.N(time.Second))
+	roused := c.roused()
+	if roused != nil {
+		// Thousands of handshakes at once would time each other out. A request ends the wait.
+		timer.Reset(rand.N(restingInterval))
 	}
 	var refusals refusals
-	for roused := c.roused(); ; {
+	for {
 		select {
 		case <-ctx.Done():
 			return
@@ -87,7 +89,11 @@ func (b *Backend) takeProbe(result healthcheck.Result) {
 	if warning != "" && !warned {
 		b.cluster.Log.Warn("probe is not authorised", "backend", b.Address, "problem", warning)
 	}
-	// A probe neither proves life nor death. A pooled connection has to.
+	// A probe proves neither life nor death. A pooled connection has to. But in a cluster that rests, a second
+	// handshake after each timeout protects no stream, and feeds the overload that may have caused it.
+	if result.Outcome == healthcheck.TimedOut && b.cluster.rests() {
+		return
+	}
 	if result.Outcome > healthcheck.Unauthorized || b.view.Load().observed == healthcheck.Dead {
 		b.Pool.Warm()
 	}
@@ -95,7 +101,7 @@ func (b *Backend) takeProbe(result healthcheck.Result) {
 
 // roused returns nil unless the cluster rests, and then a channel that closes when a request ends the rest.
 func (c *Cluster) roused() <-chan struct{} {
-	if !c.Settings().MayRest || c.inUse() {
+	if !c.rests() {
 		return nil
 	}
 	alarm := make(chan struct{})
@@ -107,6 +113,8 @@ func (c *Cluster) roused() <-chan struct{} {
 	}
 	return alarm
 }
+
+func (c *Cluster) rests() bool { return c.Settings().MayRest && !c.inUse() }
 
 // inUse reports whether a client's request has come lately, or a stream is open.
 func (c *Cluster) inUse() bool {
