@@ -96,6 +96,11 @@ func (x *exchange) consultPoliciesLocked(rules *Rules) {
 		x.applyPoliciesLocked(rules.Policies, x.user)
 		return
 	}
+	if x.kind == cluster.Tunnel && identity.HasSpareToken(p.fields) {
+		// Policies would see the first token, and the apiserver might take the second.
+		x.refuseLocked(http.StatusBadRequest, 0, reason.BadRequest, "the request has one bearer token in Authorization and another in its subprotocols; send one")
+		return
+	}
 	if user := rules.Auth.Name(p.tokenKey, p.token); user != nil {
 		x.applyPoliciesLocked(rules.Policies, user)
 		return

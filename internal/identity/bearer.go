@@ -25,6 +25,13 @@ func Bearer(fields stream.Fields) (token string, ok bool) {
 	return subprotocolToken(fields)
 }
 
+// HasSpareToken reports whether fields hold a second token, which the apiserver would try if the first failed.
+func HasSpareToken(fields stream.Fields) bool {
+	spare, ok := subprotocolToken(fields)
+	first, _ := Bearer(fields)
+	return ok && spare != first
+}
+
 func subprotocolToken(fields stream.Fields) (token string, ok bool) {
 	var encoded string
 	var tokens, others int
