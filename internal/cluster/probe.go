@@ -39,9 +39,11 @@ func (b *Backend) probeUntil(ctx context.Context) {
 		case <-roused:
 		}
 		s, began := c.Settings(), time.Now()
-		b.takeProbe(refusals.judge(c, healthcheck.Probe(ctx, &p, "https://"+b.Address+s.ProbePath, s.ProbeTimeout)))
+		result := refusals.judge(c, healthcheck.Probe(ctx, &p, "https://"+b.Address+s.ProbePath, s.ProbeTimeout))
+		b.takeProbe(result)
+		recovering := result.Outcome == healthcheck.Passed && b.State() == healthcheck.Unready
 		wait := s.ProbeInterval - time.Since(began)
-		if roused = c.roused(); roused != nil {
+		if roused = c.roused(); roused != nil && !recovering {
 			wait = max(wait, restingInterval/2+rand.N(restingInterval))
 		}
 		timer.Reset(wait)
