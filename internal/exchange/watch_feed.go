@@ -144,6 +144,9 @@ func (x *exchange) pumpLocked(p []byte) {
 		x.advanceLocked(nil)
 	case flowing():
 		x.creditEventLocked(a)
+	case a.turn != nil && x.rival == nil && x.budget().Used() > x.budget().Limit()/4*3 && !x.reached(x.now(), a.credited+stuckEvent):
+		// The place is kept while the client reads the event. Otherwise whole events would fill the budget,
+		// and clients that are merely slower than the backend would be closed.
 	default:
 		a.leaveGate()
 	}
@@ -177,9 +180,10 @@ func (a *attempt) continueEvent() {
 	defer x.confinePanic()
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	if a == x.rival {
+	switch a {
+	case x.rival:
 		x.creditEventLocked(a)
-	} else if a == x.current {
+	case x.current:
 		x.pumpLocked(nil)
 	}
 }

@@ -43,7 +43,7 @@ type Behavior struct {
 	WatchLimit time.Duration
 
 	Unready bool
-	// NoEtcd stops the caches, hangs writes, and fails probes after 4 s.
+	// NoEtcd stops the caches, hangs reads and writes, and fails probes after 4 s.
 	NoEtcd bool
 	// Refusing turns requests away as an apiserver does while it shuts down.
 	Refusing bool
@@ -213,13 +213,30 @@ func (s *Server) serveRead(w http.ResponseWriter, r *http.Request, b *Behavior) 
 		s.serveWatch(w, r, &info, b)
 	case info.Subresource == "log":
 		serveLog(w, r)
-	case b.NoEtcd:
-		pause(r, time.Minute)
+	case !s.awaitEtcd(r):
 		refuse(w, http.StatusGatewayTimeout, "timeout")
 	default:
 		// A consistent read brings the cache up to date.
 		w.Header().Set("Content-Type", "application/json")
 		fmt.Fprintf(w, `{"kind":"List","metadata":{"resourceVersion":"%d"},"items":[]}`, s.catchUp(&info))
+	}
+}
+
+// awaitEtcd reports whether the server has etcd within a request's minute.
+func (s *Server) awaitEtcd(r *http.Request) bool {
+	for timeout := time.After(time.Minute); ; {
+		var lost bool
+		changed := s.store.view().changed
+		if s.locked(func() { lost = s.behavior.NoEtcd }); !lost {
+			return true
+		}
+		select {
+		case <-changed:
+		case <-timeout:
+			return false
+		case <-r.Context().Done():
+			return false
+		}
 	}
 }
 

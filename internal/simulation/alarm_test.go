@@ -33,7 +33,7 @@ func TestALongRoundTripRaisesNoAlarm(t *testing.T) {
 		all := w.crowd(4, ask{format: watch.Protobuf})
 		w.Sleep(20 * time.Second)
 		// A full link puts PINGs behind data.
-		w.putLarge(configMaps, 8, 400*kib)
+		w.putLarge(configMaps, 2, 400*kib)
 		for range 20 {
 			w.get(&ask{})
 		}

@@ -35,8 +35,7 @@ func TestTheLargestEventSurvivesACutInItsMiddle(t *testing.T) {
 				c.node().Kill()
 				w.Sleep(soon)
 				c.wantAll(0)
-				c.cancel()
-				c.untrue = true // checked once, which is slow enough
+				c.unchecked = true // once is slow enough
 			})
 		})
 	}
@@ -146,5 +145,21 @@ func TestAClientThatCannotBeShedIsClosedAlone(t *testing.T) {
 		}
 		w.Within(time.Second, hog.WantClosed)
 		bystander.wantLive(0)
+	})
+}
+
+// The backend is far quicker than the clients, so whole events would pile up in their queues.
+func TestALargeEventForManyDistantReadersClosesNone(t *testing.T) {
+	simulate(t, 1, func(w *world) {
+		w.Config.Limits.BufferMemory = 8 * mib
+		w.Start()
+		w.Net.Host(proxytest.CleartextAddress).SetDelay(50 * time.Millisecond)
+		w.changeAll(func(b *modelapi.Behavior) { b.Piece = func() int { return 50 * kib } })
+		all := w.crowd(40, ask{format: watch.Protobuf})
+		w.putLarge(configMaps, 1, 250*kib)
+		w.Sleep(10 * time.Second)
+		for _, c := range all {
+			c.wantAll(0)
+		}
 	})
 }

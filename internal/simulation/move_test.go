@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -231,6 +232,21 @@ func TestShutdownEndsWatchesCleanlyEvenInMidMove(t *testing.T) {
 		for _, c := range all {
 			c.wantEnd(0, 0, 0)
 		}
+	})
+}
+
+func TestAReadOutlastsTwoBackendsThatLoseEtcdInTurn(t *testing.T) {
+	started(t, 3, func(w *world) {
+		var tries atomic.Int32
+		for _, n := range w.nodes {
+			n.intercept(func(_ http.ResponseWriter, r *http.Request) {
+				if tries.Add(1) <= 2 {
+					loseEtcd(n)
+					<-r.Context().Done()
+				}
+			})
+		}
+		w.Within(5*time.Second, func() { w.get(&ask{}) })
 	})
 }
 

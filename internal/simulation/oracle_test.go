@@ -85,7 +85,7 @@ func (c *watcher) check() (f finding) {
 	if got.err != nil {
 		c.world.Errorf("%v was broken off: %v", c, got.err)
 	}
-	if got.status != http.StatusOK || c.untrue {
+	if got.status != http.StatusOK || c.unchecked {
 		return f
 	}
 	if f = c.compare(); f.fault != nil {

@@ -246,7 +246,7 @@ func TestWhatIsNotUnderstoodPassesUntouched(t *testing.T) {
 					n.intercept(streamOf(c.specs, c.headers...))
 				}
 				watcher := w.watch(ask{query: "resourceVersion=1"})
-				watcher.untrue = true
+				watcher.unchecked = true
 				watcher.node().Kill()
 				watcher.wantEnd(0, time.Second+soon, 0)
 				watcher.wantAttempts(1)

@@ -129,8 +129,8 @@ type watcher struct {
 	ended   time.Time
 	err     error // nil after a clean end
 	stalled chan struct{}
-	// untrue is set for a stream that the test made up.
-	untrue bool
+	// unchecked leaves the comparison of the bytes to the test.
+	unchecked bool
 }
 
 // watch opens a watch, and waits for its 200.
@@ -167,7 +167,7 @@ func (w *world) open(a ask) *watcher {
 func (c *watcher) read(ctx context.Context) error {
 	resp, err := c.world.send(ctx, &c.ask, http.MethodGet, c.target(), "", "Accept", c.accept(), "User-Agent", c.agent, "Accept-Encoding", "gzip")
 	if err != nil {
-		return fmt.Errorf("no response: %v", err.Error())
+		return errors.New("no response: " + err.Error()) // even io.EOF is no clean end here
 	}
 	defer resp.Body.Close()
 	start, _ := strconv.ParseUint(resp.Header.Get(modelapi.StartHeader), 10, 64)
