@@ -10,6 +10,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"log/slog"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -17,6 +18,9 @@ import (
 	"syscall"
 	"time"
 
+	"k8s.io/klog/v2"
+
+	"github.com/kproxy/kproxy/e2e/bench/live"
 	"github.com/kproxy/kproxy/e2e/bench/synthetic"
 	"github.com/kproxy/kproxy/e2e/harness"
 )
@@ -34,8 +38,8 @@ type part struct {
 var parts = []part{
 	{"speed", "CPU, memory and latency beside HAProxy, nghttpx and nginx", false, func(f *flag.FlagSet) runner {
 		o := synthetic.SpeedOptions{Repeats: 5, MemoryRepeats: 3, Duration: time.Second}
-		listFlag(f, &o.Workloads, "workloads")
-		listFlag(f, &o.Proxies, "proxies")
+		listFlag(f, &o.Workloads, "workloads", "all")
+		listFlag(f, &o.Proxies, "proxies", "all that are installed")
 		countFlag(f, &o.Repeats, "repeats", "runs behind each median")
 		countFlag(f, &o.MemoryRepeats, "memory-repeats", "the most runs of a workload that measures memory")
 		durationFlag(f, &o.Duration, "duration", "length of each timed phase")
@@ -45,9 +49,32 @@ var parts = []part{
 	{"scale", "100,000 watches, 1,000 clusters, a distant LIST, telemetry's share and lock contention", false, func(f *flag.FlagSet) runner {
 		var workloads []string
 		duration := 10 * time.Second
-		listFlag(f, &workloads, "workloads")
+		listFlag(f, &workloads, "workloads", "all")
 		durationFlag(f, &duration, "duration", "length of each timed phase")
 		return func(ctx context.Context, dir string) error { return synthetic.Scale(ctx, dir, workloads, duration) }
+	}},
+	{"failover", "what client-go sees when an apiserver fails, beside HAProxy", true, func(f *flag.FlagSet) runner {
+		o := live.FailoverOptions{Repeats: 1, Window: time.Minute}
+		listFlag(f, &o.Faults, "faults", "all")
+		listFlag(f, &o.Proxies, "proxies", "kproxy,haproxy; there is also haproxy-tcp")
+		countFlag(f, &o.Repeats, "repeats", "runs behind each median")
+		durationFlag(f, &o.Window, "window", "longest wait for recovery")
+		return func(ctx context.Context, dir string) error { return live.Failover(ctx, dir, o) }
+	}},
+	{"stampede", "10,000 watches on an apiserver that is killed", true, func(f *flag.FlagSet) runner {
+		watches := 10_000
+		countFlag(f, &watches, "watches", "watches on the apiserver")
+		return func(ctx context.Context, dir string) error { return live.Stampede(ctx, dir, watches) }
+	}},
+	{"writes", "what asking a quiet backend first adds to a write", true, func(f *flag.FlagSet) runner {
+		pairs := 200
+		countFlag(f, &pairs, "samples", "writes behind each figure")
+		return func(ctx context.Context, dir string) error { return live.Writes(ctx, dir, pairs) }
+	}},
+	{"flood", "a bystander during a flood of LISTs, with and without a policy", true, func(f *flag.FlagSet) runner {
+		duration := 15 * time.Second
+		durationFlag(f, &duration, "duration", "length of each flood; a lease cannot be lost in under 12s")
+		return func(ctx context.Context, dir string) error { return live.Flood(ctx, dir, duration) }
 	}},
 }
 
@@ -99,13 +126,14 @@ func (p part) run(args []string) error {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
 	}
+	klog.SetSlogLogger(slog.New(slog.DiscardHandler)) // client-go would report every fault that it is meant to meet.
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	return measure(ctx, dir)
 }
 
-func listFlag(f *flag.FlagSet, list *[]string, name string) {
-	f.Func(name, "only these `names`, separated by commas (default all)", func(text string) error {
+func listFlag(f *flag.FlagSet, list *[]string, name, unset string) {
+	f.Func(name, "only these `names`, separated by commas (default "+unset+")", func(text string) error {
 		*list = strings.Split(text, ",")
 		return nil
 	})

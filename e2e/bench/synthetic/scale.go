@@ -19,6 +19,14 @@ var idleRows = []report.Row{
 	fact("resident_mib", "resident memory, MiB"), fact("peak_resident_mib", "peak resident memory, MiB"), fact("idle_cpu_percent", "idle CPU, % of a core"),
 }
 
+var clusterRows = append([]report.Row{
+	fact("load_s", "start to first answer, s"),
+	fact("healthy_s", "start to all backends healthy, s"),
+	fact("reload_s", "reload that adds one backend, s"),
+	fact("reload_opened", "backend connections opened meanwhile"),
+	fact("reload_closed", "backend connections closed meanwhile"),
+}, idleRows...)
+
 var scaleWorkloads = []workload{
 	{name: "watches-10k", run: func(t *trial) { t.manyWatches(10_000) }, rows: idleRows},
 	{name: "watches-100k", run: func(t *trial) { t.manyWatches(100_000) }, rows: idleRows},
@@ -28,13 +36,8 @@ var scaleWorkloads = []workload{
 		fact("far_client_ratio", "delay before kproxy, times direct"),
 		fact("line_s", "the same bytes over the bare delay line, s"),
 	}},
-	{name: "clusters", run: (*trial).manyClusters, rows: append([]report.Row{
-		fact("load_s", "1,000 clusters: start to first answer, s"),
-		fact("healthy_s", "start to 3,000 healthy backends, s"),
-		fact("reload_s", "reload that adds one backend, s"),
-		fact("reload_opened", "backend connections opened by it"),
-		fact("reload_closed", "backend connections closed by it"),
-	}, idleRows...)},
+	{name: "clusters-100", run: func(t *trial) { t.manyClusters(100) }, rows: clusterRows},
+	{name: "clusters-1000", run: func(t *trial) { t.manyClusters(1000) }, rows: clusterRows},
 	{name: "telemetry", run: (*trial).telemetryShare, profiled: true, rows: []report.Row{
 		fact("telemetry_percent", "share of CPU under GETs, %"), fact("samples", "profile samples"),
 	}},
@@ -133,8 +136,9 @@ func (t *trial) distantList() {
 }
 
 // manyClusters gives each backend a loopback address of its own. One process answers on all of them.
-func (t *trial) manyClusters() {
-	const clusters, backends = 1000, 3
+// A watch in another cluster must outlast the reload.
+func (t *trial) manyClusters(clusters int) {
+	const backends = 3
 	t.Backends = t.Backends[:1]
 	_, port, _ := net.SplitHostPort(t.Backends[0])
 	t.startBackend("0.0.0.0:" + port)
