@@ -195,6 +195,36 @@ func TestNoWatchStaysOnAnUnreadyBackend(t *testing.T) {
 	}
 }
 
+func TestAWebSocketWatchEndsOnAnUnreadyBackendAndIsNotReplayed(t *testing.T) {
+	started(t, 2, func(w *world) {
+		var serving atomic.Pointer[node]
+		for _, n := range w.nodes {
+			n.intercept(func(rw http.ResponseWriter, _ *http.Request) {
+				serving.Store(n)
+				conn, _, err := http.NewResponseController(rw).Hijack()
+				if err != nil {
+					w.Error(err)
+					return
+				}
+				defer conn.Close()
+				fmt.Fprint(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n")
+				_, _ = io.Copy(io.Discard, conn)
+			})
+		}
+		resp, err := w.send(w.Context(), &ask{protocol: h1}, http.MethodGet, "/api/v1/configmaps?watch=true&resourceVersion=1", "",
+			"Connection", "Upgrade", "Upgrade", "websocket")
+		w.Must(err)
+		defer resp.Body.Close()
+		defer time.AfterFunc(time.Minute, func() { resp.Body.Close() }).Stop()
+		makeUnready(serving.Load())
+		serving.Load().WantState("unready")
+		w.Takes(time.Second-soon, time.Second+soon, func() { _, _ = io.Copy(io.Discard, resp.Body) })
+		if audit := w.audit(); len(audit) != 1 || audit[0].Query.Has("allowWatchBookmarks") {
+			w.Errorf("backends had %+v", audit)
+		}
+	})
+}
+
 func TestWatchesStayWhileNoBackendIsBetter(t *testing.T) {
 	for name, c := range map[string]struct{ fault, repair func(*node) }{
 		"all unready": {makeUnready, func(*node) {}},
