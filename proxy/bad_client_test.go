@@ -231,6 +231,15 @@ func TestOldTLSIsRefused(t *testing.T) {
 	})
 }
 
+func TestCleartextListenerExplainsOtherProtocols(t *testing.T) {
+	run(t, func(r *rig) {
+		r.StartScripted(1)
+		equal(r, "answer", dialWire(r, caller{Cleartext: true}).send(proxyHeader(r, 1, "203.0.113.7")).rest(), "")
+		equal(r, "log lines", r.Logged("proxy_protocol.trusted_sources"), 1)
+		dialWire(r, caller{Cleartext: true}).send("\x16\x03\x01 a TLS hello\r\n").wantAnswer(400)
+	})
+}
+
 func TestReceiveWindowIsEnforcedAndPaddingRefunded(t *testing.T) {
 	run(t, func(r *rig) {
 		r.Scripted().Refuse()

@@ -14,8 +14,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/net/http2"
-
 	"github.com/kproxy/kproxy/internal/exchange"
 	"github.com/kproxy/kproxy/internal/h1"
 	"github.com/kproxy/kproxy/internal/h2"
@@ -80,7 +78,7 @@ func (c *clientConn) negotiate(p *listenerPlan, sock *socket.Conn) (rw net.Conn,
 		}
 	}
 	if p.config.Cleartext {
-		isHTTP2, err = beginsWith(sock, http2.ClientPreface[:len("PRI * HTTP/2.0")])
+		isHTTP2, err = cleartextProtocol(sock)
 		return sock, nil, isHTTP2, err
 	}
 	conn := tls.Server(sock, c.listener.tls)

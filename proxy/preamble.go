@@ -3,9 +3,11 @@ package proxy
 import (
 	"bufio"
 	"bytes"
+	"errors"
 	"io"
 
 	"github.com/pires/go-proxyproto"
+	"golang.org/x/net/http2"
 
 	"github.com/kproxy/kproxy/internal/socket"
 )
@@ -25,6 +27,23 @@ func beginsWith(sock *socket.Conn, prefix string) (bool, error) {
 		}
 		n++
 	}
+}
+
+var errNotHTTP = errors.New("it speaks neither HTTP/1.1 nor HTTP/2; a PROXY header is taken only from proxy_protocol.trusted_sources")
+
+// cleartextProtocol gives up on a peer whose first line is text that names no version of HTTP. It may be a broken
+// HTTP/2 preface, which calls for a close (RFC 9113, section 3.4). Anything else gets net/http's 400, from which
+// a TLS client learns that the port is in clear text.
+func cleartextProtocol(sock *socket.Conn) (isHTTP2 bool, err error) {
+	if isHTTP2, err = beginsWith(sock, http2.ClientPreface[:len("PRI * HTTP/2.0")]); isHTTP2 || err != nil {
+		return isHTTP2, err
+	}
+	have, err := sock.Peek(1)
+	line, _, whole := bytes.Cut(have, []byte("\r\n"))
+	if whole && len(line) > 0 && line[0] >= ' ' && !bytes.Contains(line, []byte(" HTTP/")) {
+		return false, errNotHTTP
+	}
+	return false, err
 }
 
 // readProxyHeader lets a trusted source leave the header out, as its health checks may.
