@@ -30,7 +30,7 @@ type Sweep struct {
 	// Unreachable means that the backend is dead, and that its host will not say so by closing sockets.
 	// One that merely refuses dials may be shutting down, with tunnels that still work.
 	Unreachable bool
-	ends int
+	ends        int
 }
 
 // MayEnd reports whether one more watch may be ended in this round.
