@@ -79,7 +79,7 @@ func TestLargeBodiesArriveWhole(t *testing.T) {
 func TestIdleClientCanWriteAgain(t *testing.T) {
 	run(t, func(r *rig) {
 		r.Cluster().Health.Probe.Interval = 30 * time.Second
-		r.Serving(answerOK).Server().IdleTimeout = 90 * time.Second
+		r.Serving(answerOK)
 		r.Start()
 		h2, h1 := r.Client(), dialWire(r, caller{})
 		for range 2 {

@@ -148,7 +148,8 @@ type prober struct {
 
 func (p *prober) RoundTrip(req *http.Request) (*http.Response, error) {
 	s := p.cluster.Settings()
-	transport, fields := p.plain, stream.Fields(nil)
+	transport := p.plain
+	var fields stream.Fields
 	if token := s.ProbeToken.Get(); token != "" {
 		fields = stream.Fields{{Name: "authorization", Value: "Bearer " + token}}
 	} else if fields = s.ProbeFields(); fields != nil {

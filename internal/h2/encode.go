@@ -1,6 +1,7 @@
 package h2
 
 import (
+	"net/http"
 	"strconv"
 
 	"github.com/kproxy/kproxy/internal/stream"
@@ -102,7 +103,7 @@ func requestSize(req *stream.Request) int {
 // encodeRequest returns a pooled block.
 func encodeRequest(req *stream.Request, size int) []byte {
 	b := stream.GetBlock(size)
-	if req.Method == "GET" {
+	if req.Method == http.MethodGet {
 		b = append(b, methodGet)
 	} else {
 		b = appendField(b, ":method", req.Method)

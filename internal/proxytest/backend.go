@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"slices"
 	"testing/synctest"
+	"time"
 
 	"golang.org/x/net/http2"
 
@@ -50,8 +51,9 @@ func (r *Rig) addBackend(handler http.Handler, scripted bool) *Backend {
 		},
 	}
 	b.server = &http.Server{
-		ErrorLog: log.New(io.Discard, "", 0),
-		HTTP2:    &http.HTTP2Config{MaxConcurrentStreams: 100},
+		ErrorLog:    log.New(io.Discard, "", 0),
+		IdleTimeout: 90 * time.Second, // the apiserver's, as is the limit on streams
+		HTTP2:       &http.HTTP2Config{MaxConcurrentStreams: 100},
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 			if req.URL.Path == "/readyz" {
 				look(r, func() http.HandlerFunc { return b.readyz })(w, req)

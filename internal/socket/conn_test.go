@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -105,10 +106,13 @@ func TestReadReportsDeadlinesAndResets(t *testing.T) {
 type records struct{ *Conn }
 
 func (r records) Write(p []byte) (n int, err error) {
-	for written := 0; n < len(p) && err == nil; n += written {
-		written, err = r.Conn.Write(p[n:min(n+16<<10, len(p))])
+	for record := range slices.Chunk(p, 16<<10) {
+		written, err := r.Conn.Write(record)
+		if n += written; err != nil {
+			return n, err
+		}
 	}
-	return n, err
+	return n, nil
 }
 
 func TestWriteThroughOutlastsAFullSocket(t *testing.T) {
