@@ -1,6 +1,7 @@
 package clusters
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -9,6 +10,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
@@ -159,6 +161,17 @@ func TestBackendsFollowEndpointSlices(t *testing.T) {
 	reload(t, own, own.GeneratedConfig()+"log: {level: debug}\n")
 	awaitBackends(t, own, b)
 	ownLoad.WantUndisturbed(t)
+
+	t.Log("kproxy is upgraded while its only seed is gone")
+	a.Kill()
+	check(t, own.Signal(syscall.SIGUSR2))
+	harness.Eventually(t, func(context.Context) error {
+		if !own.Exited() && !strings.Contains(own.Log(), "upgrade failed") {
+			return errors.New("the upgrade has not ended")
+		}
+		return nil
+	})
+	want(t, 200, own.HTTPClient(cp.Admin), own.URL()+configMaps)
 }
 
 // hostedService returns a function that lists apiservers, ready or not, under the Service default/tenant.
