@@ -51,7 +51,10 @@ var parts = []part{
 		duration := 10 * time.Second
 		listFlag(f, &workloads, "workloads", "all")
 		durationFlag(f, &duration, "duration", "length of each timed phase")
-		return func(ctx context.Context, dir string) error { return synthetic.Scale(ctx, dir, workloads, duration) }
+		profile := f.Bool("profile", false, "save kproxy's profiles from every workload; the figures then include their cost")
+		return func(ctx context.Context, dir string) error {
+			return synthetic.Scale(ctx, dir, workloads, duration, *profile)
+		}
 	}},
 	{"failover", "what client-go sees when an apiserver fails, beside HAProxy", true, func(f *flag.FlagSet) runner {
 		o := live.FailoverOptions{Repeats: 1, Window: time.Minute}

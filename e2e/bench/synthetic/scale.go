@@ -47,7 +47,8 @@ var scaleWorkloads = []workload{
 }
 
 // Scale runs the named workloads, or all, once each against kproxy with every core, and saves the results in dir.
-func Scale(ctx context.Context, dir string, names []string, duration time.Duration) error {
+// With profile, every workload leaves profiles there, and its figures include their cost.
+func Scale(ctx context.Context, dir string, names []string, duration time.Duration, profile bool) error {
 	workloads, err := choose(scaleWorkloads, names...)
 	if err != nil {
 		return err
@@ -63,7 +64,7 @@ func Scale(ctx context.Context, dir string, names []string, duration time.Durati
 	}
 	for _, w := range workloads {
 		p := plan{Workload: w.name, Proxy: kproxy, Keys: k, Duration: duration, Timeout: 5*time.Minute + 3*duration}
-		if w.profiled {
+		if w.profiled || profile {
 			p.Profiles = dir
 		}
 		r.Add(p.execute(ctx))
