@@ -84,7 +84,7 @@ func (s *Server) startCluster(c, old *clusterPlan) {
 		}
 	} else {
 		log := s.log.With("cluster", c.config.Name)
-		o := cluster.Options{Name: c.config.Name, Limits: s.backendLimits, Meter: s.telemetry.Cluster(c.config.Name), Log: log}
+		o := cluster.Options{Name: c.config.Name, Limits: s.backendLimits, Meter: s.telemetry.Cluster(c.config.Name), Log: log, RestingProbes: s.restingProbes}
 		c.liveCluster = &liveCluster{up: s.relay.NewUpstream(o, new(c.settings)), log: log}
 	}
 

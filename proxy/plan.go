@@ -18,8 +18,11 @@ import (
 	"github.com/kproxy/kproxy/internal/keyfile"
 )
 
-// busyProbes is the number of backends above which those of clusters without traffic are probed less often.
-const busyProbes = 100
+// Above busyProbes backends, those of clusters without traffic are probed less often, restingProbes at a time.
+const (
+	busyProbes    = 100
+	restingProbes = 16
+)
 
 // plan is one configuration, made ready for use.
 type plan struct {

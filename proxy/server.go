@@ -41,6 +41,7 @@ type Server struct {
 	started       time.Time
 	budget        *stream.Budget
 	backendLimits *h2.Limits
+	restingProbes chan struct{}
 	keys          *keyfile.Store
 	telemetry     *telemetry.Telemetry
 	relay         *exchange.Relay
@@ -84,6 +85,7 @@ func New(cfg Config, opts Options) (*Server, error) {
 	}
 	s.ctx, s.cut = context.WithCancel(context.Background())
 	s.backendLimits = &h2.Limits{Budget: s.budget, HeaderSize: backendHeaderSize, HeaderTimeout: 10 * time.Second}
+	s.restingProbes = make(chan struct{}, restingProbes)
 	s.keys = keyfile.NewStore(s.log)
 	s.relay = exchange.NewRelay(s.budget, s.telemetry.Cluster(""), s.log)
 	if err := s.apply(&cfg); err != nil {

@@ -53,6 +53,8 @@ type Options struct {
 	Limits *h2.Limits
 	Meter  *telemetry.Cluster
 	Log    *slog.Logger
+	// RestingProbes is shared by all clusters, and has room for as many as may run at once.
+	RestingProbes chan struct{}
 	// OnJoin is called, and must not block, when a backend that may have restarted becomes healthy.
 	OnJoin func()
 }

@@ -38,8 +38,10 @@ func (b *Backend) probeUntil(ctx context.Context) {
 		case <-timer.C:
 		case <-roused:
 		}
+		leave := c.awaitRestingTurn(ctx)
 		s, began := c.Settings(), time.Now()
 		result := refusals.judge(c, healthcheck.Probe(ctx, &p, "https://"+b.Address+s.ProbePath, s.ProbeTimeout))
+		leave()
 		b.takeProbe(result)
 		recovering := result.Outcome == healthcheck.Passed && b.State() == healthcheck.Unready
 		wait := s.ProbeInterval - time.Since(began)
@@ -48,6 +50,20 @@ func (b *Backend) probeUntil(ctx context.Context) {
 		}
 		timer.Reset(wait)
 	}
+}
+
+// awaitRestingTurn lets only a few resting clusters probe at once. Short of CPU, they would otherwise all
+// time out in the middle of their handshakes, again and again.
+func (c *Cluster) awaitRestingTurn(ctx context.Context) (leave func()) {
+	if roused := c.roused(); roused != nil {
+		select {
+		case c.RestingProbes <- struct{}{}:
+			return func() { <-c.RestingProbes }
+		case <-roused:
+		case <-ctx.Done():
+		}
+	}
+	return func() {}
 }
 
 // refusals tells two kinds of 401 and 403 apart. A probe with a bad credential gets them whatever the backend's
