@@ -2,6 +2,7 @@ package proxy_test
 
 import (
 	"bufio"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -115,7 +116,9 @@ func readAnswer(resp *http.Response, err error) (answer, error) {
 
 // fetch may be called from any goroutine.
 func fetch(client *http.Client, method, target string, body io.Reader) (answer, error) {
-	req, err := http.NewRequest(method, proxytest.URL+target, body)
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	req, err := http.NewRequestWithContext(ctx, method, proxytest.URL+target, body)
 	if err != nil {
 		return answer{}, err
 	}
