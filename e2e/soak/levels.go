@@ -22,10 +22,11 @@ func (l levels) String() string {
 		l.goroutines, l.descriptors, l.pooled, l.buffered, l.heap/(1<<20))
 }
 
-// exceeds leaves room for a probe or a scrape in progress, and for the series and the recent
-// transitions that faults add. A leak of one goroutine or descriptor in every tenth fault is beyond it.
+// exceeds leaves out each pooled connection's goroutine and descriptor, since their number follows the
+// latest load. The heap has room for the metric series and the recent transitions that faults add.
 func (l levels) exceeds(start levels) bool {
-	return l.goroutines > start.goroutines+6 || l.descriptors > start.descriptors+3 ||
+	more := l.pooled - start.pooled
+	return l.goroutines > start.goroutines+more || l.descriptors > start.descriptors+more ||
 		l.buffered > start.buffered || l.heap > start.heap+1<<20
 }
 
