@@ -68,7 +68,10 @@ func TestOnlyTheKeeperSavesAQuietOrCustomResource(t *testing.T) {
 					w.nodes[0].Kill()
 					if w.Sleep(soon); keep {
 						c.wantLive(0)
-					} else if c.wantEnd(0, 0, 0); len(w.errands()) > 0 {
+						return
+					}
+					// A cache that is starting answers 429 before it answers 410, and the tries in between are jittered.
+					if c.wantEnd(0, time.Second, 0); len(w.errands()) > 0 {
 						w.Errorf("kproxy made requests of its own: %+v", w.errands())
 					}
 				})
