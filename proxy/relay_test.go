@@ -213,14 +213,11 @@ func TestBrokenResponseNeverLooksWholeInHTTP1(t *testing.T) {
 func TestBrokenUploadIsNeverAcknowledged(t *testing.T) {
 	run(t, func(r *rig) {
 		r.StartScripted(1)
-		// Two goroutines notice the break, in either order.
-		for range 50 {
-			client := dialWire(r, caller{Cleartext: true}).send(head("POST", pods, "Content-Length: 10") + "half")
-			seen := r.WantRequest().WantData("half")
-			r.Must(client.Conn.(*proxytest.Conn).CloseWrite())
-			seen.WantReset(http2.ErrCodeCancel)
-			equal(r, "the body ended", seen.Ended(), false)
-			equal(r, "response", client.rest(), "")
-		}
+		client := dialWire(r, caller{Cleartext: true}).send(head("POST", pods, "Content-Length: 10") + "half")
+		seen := r.WantRequest().WantData("half")
+		r.Must(client.Conn.(*proxytest.Conn).CloseWrite())
+		seen.WantReset(http2.ErrCodeCancel)
+		equal(r, "the body ended", seen.Ended(), false)
+		equal(r, "response", client.rest(), "")
 	})
 }

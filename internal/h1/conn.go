@@ -1,28 +1,33 @@
-// Package h1 serves HTTP/1.1 clients on net/http. Each request becomes a stream like one of HTTP/2, so it is
+// Package h1 serves HTTP/1.1 clients. Each request becomes a stream like one of HTTP/2, so it is
 // relayed over the same pooled connections. A request to upgrade becomes a tunnel instead.
 //
-// Nothing that a client sent is passed on as bytes before a 101. Heads and bodies are parsed and framed anew,
+// net/http parses each head and body. Nothing that a client sent is passed on as bytes before a 101,
 // so a backend cannot see a second request where kproxy saw one.
+//
+// As in h2, one goroutine reads, and a writer exists only while there is output.
 package h1
 
 import (
-	"cmp"
-	"context"
+	"errors"
+	"io"
 	"log"
 	"net"
 	"net/http"
 	"runtime/debug"
-	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/net/http/httpguts"
-
 	"github.com/kproxy/kproxy/internal/exchange"
 	"github.com/kproxy/kproxy/internal/socket"
 	"github.com/kproxy/kproxy/internal/stream"
+)
+
+// A client that is still sending when its last response is out gets this long to see it, and may send this much.
+// Closing with bytes unread would send a TCP reset, which can overtake the response.
+const (
+	lingerTimeout = time.Second
+	lingerBytes   = 16 << 20
 )
 
 // Options are shared by many connections.
@@ -30,7 +35,7 @@ type Options struct {
 	Budget        *stream.Budget
 	HeaderSize    int
 	HeaderTimeout time.Duration
-	// ErrorLog gets net/http's own complaints, such as a handler's panic.
+	// ErrorLog gets the panics that were confined to one connection.
 	ErrorLog *log.Logger
 }
 
@@ -39,70 +44,152 @@ type Conn struct {
 	options *Options
 	sock    *socket.Conn
 	rw      net.Conn
-	client  *exchange.Client
+	in      input
 
-	// ctx is what each request's context derives from. It ends at Close, which a handler might not otherwise notice.
-	ctx    context.Context
-	cancel context.CancelFunc
-
-	headBytes atomic.Int64 // of the request head being read
+	// wake tells the reader to look at the front and at closed again.
+	wake      chan struct{}
+	writer    sync.WaitGroup
+	closed    atomic.Bool
 	goingAway atomic.Bool
-	front     atomic.Pointer[front] // of the request being served
-	idleSince atomic.Int64          // in Unix nanoseconds; 0 from a request's first byte to its end
-	closed    chan struct{}
-	closeOnce sync.Once
+	front     atomic.Pointer[front] // until its response has been written
+	idleSince atomic.Int64          // in Unix nanoseconds; 0 from a request's first byte to its response's last
 }
 
 // NewConn prepares to serve rw, which is sock or a TLS connection on it.
 func NewConn(sock *socket.Conn, rw net.Conn, options *Options) *Conn {
-	c := &Conn{options: options, sock: sock, rw: rw, closed: make(chan struct{})}
-	c.ctx, c.cancel = context.WithCancel(context.Background())
+	c := &Conn{options: options, sock: sock, rw: rw, wake: make(chan struct{}, 1)}
+	c.in.conn, c.in.budget = rw, options.Budget
 	c.idleSince.Store(time.Now().UnixNano())
 	return c
 }
 
-// Serve hands requests to client until the connection has closed.
+// Serve hands requests to client, one at a time, until the connection has closed.
 func (c *Conn) Serve(client *exchange.Client) {
-	c.client = client
-	// A server of its own lets each connection have the limits that were in force when it came.
-	server := &http.Server{
-		Handler:                      c,
-		MaxHeaderBytes:               c.options.HeaderSize,
-		ReadHeaderTimeout:            c.options.HeaderTimeout,
-		ErrorLog:                     c.options.ErrorLog,
-		DisableGeneralOptionsHandler: true,
-		Protocols:                    new(http.Protocols),
-		BaseContext:                  func(net.Listener) context.Context { return c.ctx },
-		ConnState: func(_ net.Conn, state http.ConnState) {
-			switch state {
-			case http.StateIdle:
-				c.idleSince.Store(time.Now().UnixNano())
-			case http.StateActive:
-				c.idleSince.Store(0)
-			}
-		},
+	defer c.finish()
+	_ = c.sock.SetReadDeadline(time.Now().Add(c.options.HeaderTimeout))
+	if c.in.await() != nil {
+		return
 	}
-	server.Protocols.SetHTTP1(true)
-	_ = server.Serve(&oneConn{conn: served{c.rw, c}, address: c.rw.LocalAddr()})
-	<-c.closed
-	c.forgetHead()
-}
-
-// headCharge is what a head that is still arriving counts for in the budget. An ordinary one counts for nothing.
-func headCharge(size int64) int {
-	if size < 8<<10 {
-		return 0
-	}
-	return int(size)
-}
-
-func (c *Conn) forgetHead() {
-	if charge := headCharge(c.headBytes.Swap(0)); charge > 0 {
-		c.options.Budget.Charge(-charge)
+	for {
+		f := c.begin(client)
+		if f == nil {
+			return
+		}
+		// Waiting for the next request also shows whether the client leaves during this response.
+		err := c.in.await()
+		if err != nil && !f.ended() {
+			return
+		}
+		if !c.awaitResponse() || err != nil {
+			return
+		}
+		if f.isLast() {
+			c.linger()
+			return
+		}
 	}
 }
 
-// confinePanic is deferred by the goroutines that net/http does not guard.
+// begin reads a request and hands it on. It returns nil if nothing more is to be done on the connection.
+func (c *Conn) begin(client *exchange.Client) *front {
+	c.idleSince.Store(0)
+	_ = c.sock.SetReadDeadline(time.Now().Add(c.options.HeaderTimeout))
+	r, err := c.in.readHead(c.options.HeaderSize)
+	_ = c.sock.SetReadDeadline(time.Time{})
+	switch {
+	case errors.Is(err, errHeadTooLarge):
+		c.refuse(client, nil, &refusal{http.StatusRequestHeaderFieldsTooLarge, "the request's headers are above limits.header_size"})
+	case err != nil && !errors.Is(err, errHeadCut):
+		c.refuse(client, nil, unparsable(err))
+	}
+	if err != nil {
+		return nil
+	}
+	req, upgrade := convert(r)
+	if why := vet(r, req, upgrade); why != nil {
+		c.refuse(client, r, why)
+		return nil
+	}
+	// Whatever follows a refused upgrade was meant for the tunnel, and must not be read as a request. In HTTP/1.0,
+	// net/http drops a Transfer-Encoding that a hop in front may have obeyed (RFC 9112, section 6.1).
+	if r.Close || upgrade || !r.ProtoAtLeast(1, 1) {
+		c.GoAway()
+	}
+	f := c.newFront(r)
+	if upgrade {
+		if !c.tunnel(r, client.AcceptUpgrade(f, req)) && c.awaitResponse() {
+			c.linger()
+		}
+		return nil
+	}
+	if client.Accept(f, req); req.HasBody {
+		f.upload(r)
+	}
+	return f
+}
+
+// refuse ends the connection too, since there is no telling where the next request begins.
+func (c *Conn) refuse(client *exchange.Client, r *http.Request, why *refusal) {
+	c.GoAway()
+	if client.Reject(c.newFront(r), why.status, why.problem); c.awaitResponse() {
+		c.linger()
+	}
+}
+
+// awaitResponse reports whether the connection is still open once the response is out.
+func (c *Conn) awaitResponse() bool {
+	for c.front.Load() != nil && !c.closed.Load() {
+		<-c.wake
+	}
+	return !c.closed.Load()
+}
+
+// responded is the writer's word that the whole response is out.
+func (c *Conn) responded(f *front) {
+	if f.isLast() {
+		c.closeWrite()
+		// The reader may be waiting for bytes that will never come.
+		deadline := time.Now()
+		if f.awaitsBody() {
+			deadline = deadline.Add(lingerTimeout)
+		}
+		_ = c.sock.SetReadDeadline(deadline)
+	} else {
+		c.idleSince.Store(time.Now().UnixNano())
+	}
+	c.front.Store(nil)
+	c.wakeReader()
+}
+
+func (c *Conn) wakeReader() {
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
+}
+
+func (c *Conn) closeWrite() {
+	if socket.CloseWrite(c.rw) != nil {
+		c.Close()
+	}
+}
+
+// linger follows closeWrite, and waits for the client to close in turn.
+func (c *Conn) linger() {
+	_ = c.sock.SetReadDeadline(time.Now().Add(lingerTimeout))
+	_, _ = io.CopyN(io.Discard, c.sock, lingerBytes)
+}
+
+func (c *Conn) finish() {
+	c.Close()
+	if f := c.front.Swap(nil); f != nil {
+		f.abandon(stream.Cut)
+	}
+	c.writer.Wait()
+	c.in.release()
+}
+
+// confinePanic is deferred by every goroutine that the connection starts.
 func (c *Conn) confinePanic() {
 	if v := recover(); v != nil {
 		c.options.ErrorLog.Printf("panic on a client connection: %v\n%s", v, debug.Stack())
@@ -118,13 +205,14 @@ func (c *Conn) Buffered() int {
 	if f := c.front.Load(); f != nil {
 		return f.buffered()
 	}
-	return headCharge(c.headBytes.Load())
+	return int(c.in.charged.Load())
 }
 
-// Close cuts the connection.
+// Close cuts the connection. It does not go through TLS, whose Close can block.
 func (c *Conn) Close() {
+	c.closed.Store(true)
 	_ = c.sock.Close()
-	c.cancel()
+	c.wakeReader()
 }
 
 // CloseIfIdleFor closes a connection that has had no request for d. HTTP/1.1 has no other way to send it away.
@@ -133,137 +221,3 @@ func (c *Conn) CloseIfIdleFor(d time.Duration) {
 		c.Close()
 	}
 }
-
-// ServeHTTP implements http.Handler.
-func (c *Conn) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	f := newFront(c, w, r)
-	c.front.Store(f)
-	defer c.front.Store(nil)
-	defer f.close()
-	c.forgetHead()
-	if !r.ProtoAtLeast(1, 1) {
-		// net/http drops a Transfer-Encoding here, which a hop in front may have obeyed (RFC 9112, section 6.1).
-		c.GoAway()
-	}
-	req, upgrade := convert(r)
-	switch {
-	case r.Method == http.MethodConnect || req.Target == "":
-		c.client.Reject(f, http.StatusBadRequest, "the request does not name a path")
-	case upgrade && req.HasBody:
-		c.client.Reject(f, http.StatusBadRequest, "a request to upgrade cannot have a body")
-	case upgrade:
-		// Whatever follows a refused upgrade was meant for the tunnel, and must not be read as a request.
-		c.GoAway()
-		if c.tunnel(f, c.client.AcceptUpgrade(f, req)) {
-			return
-		}
-	default:
-		if c.client.Accept(f, req); req.HasBody {
-			f.startUpload()
-		}
-	}
-	f.respond()
-}
-
-// convert gives a request the form that it would have in HTTP/2. An upgrade keeps the two lines that ask for it.
-func convert(r *http.Request) (req *stream.Request, upgrade bool) {
-	req = &stream.Request{Method: r.Method, Authority: r.Host, Target: r.RequestURI, Length: -1, HasBody: r.ContentLength != 0}
-	if r.ContentLength >= 0 && r.Header["Content-Length"] != nil {
-		req.Length = r.ContentLength
-	}
-	if !strings.HasPrefix(req.Target, "/") && (req.Target != "*" || r.Method != http.MethodOptions) {
-		// The absolute form, of which net/http has already taken the host.
-		_, rest, _ := strings.Cut(req.Target, "://")
-		if req.Target = ""; strings.IndexAny(rest, "/?") == strings.IndexByte(rest, '/') && strings.Contains(rest, "/") {
-			req.Target = rest[strings.IndexByte(rest, '/'):]
-		}
-	}
-	connection := r.Header["Connection"]
-	// An upgrade to h2c would let the client write requests of its own on kproxy's connection.
-	upgrade = httpguts.HeaderValuesContainsToken(connection, "upgrade") && r.Header.Get("Upgrade") != "" &&
-		!slices.ContainsFunc(r.Header["Upgrade"], namesHTTP) && r.ProtoAtLeast(1, 1)
-
-	req.Fields = fieldsOf(r.Header, func(name string) bool {
-		switch name {
-		case "upgrade":
-			return upgrade
-		case "content-length", "expect", "host", "http2-settings": // net/http answers Expect itself
-			return false
-		case "te":
-			return slices.Equal(r.Header["Te"], []string{"trailers"})
-		}
-		return !stream.ConnectionSpecific(name) && !httpguts.HeaderValuesContainsToken(connection, name)
-	})
-	if upgrade {
-		req.Fields = append(req.Fields, stream.Field{Name: "connection", Value: "Upgrade"})
-	}
-	return req, upgrade
-}
-
-func namesHTTP(protocols string) bool {
-	for protocol := range strings.SplitSeq(strings.ToLower(protocols), ",") {
-		name, _, _ := strings.Cut(strings.TrimSpace(protocol), "/")
-		if name == "h2c" || name == "h2" || name == "http" || name == "tls" {
-			return true
-		}
-	}
-	return false
-}
-
-// fieldsOf sorts by name, so that a client that repeats its headers repeats the result.
-func fieldsOf(header http.Header, keep func(lowerName string) bool) stream.Fields {
-	fields := make(stream.Fields, 0, len(header)+1)
-	for key, values := range header {
-		if name := lower(key); keep(name) {
-			for _, value := range values {
-				fields = append(fields, stream.Field{Name: name, Value: value})
-			}
-		}
-	}
-	slices.SortStableFunc(fields, func(a, b stream.Field) int { return cmp.Compare(a.Name, b.Name) })
-	return fields
-}
-
-// served hides from net/http that TLS is in use, since the handshake is done, and tells when it closes.
-type served struct {
-	net.Conn
-	owner *Conn
-}
-
-// Read keeps a panic from net/http, which would then wait for ever for this read to return.
-func (s served) Read(p []byte) (n int, err error) {
-	defer s.owner.confinePanic()
-	err = net.ErrClosed //nolint:wastedassign // it is the result after a panic
-	n, err = s.Conn.Read(p)
-	if c := s.owner; c.front.Load() == nil {
-		size := c.headBytes.Add(int64(n))
-		if more := headCharge(size) - headCharge(size-int64(n)); more > 0 {
-			c.options.Budget.Charge(more)
-		}
-	}
-	return n, err
-}
-
-func (s served) Close() error {
-	defer s.owner.closeOnce.Do(func() { close(s.owner.closed) })
-	return s.Conn.Close()
-}
-
-func (s served) CloseWrite() error { return socket.CloseWrite(s.Conn) }
-
-// oneConn is a listener that yields one connection.
-type oneConn struct {
-	conn    net.Conn
-	address net.Addr
-}
-
-func (l *oneConn) Accept() (net.Conn, error) {
-	conn := l.conn
-	if l.conn = nil; conn == nil {
-		return nil, net.ErrClosed
-	}
-	return conn, nil
-}
-
-func (l *oneConn) Close() error   { return nil }
-func (l *oneConn) Addr() net.Addr { return l.address }

@@ -8,7 +8,9 @@ import (
 	"math"
 	"net"
 	"net/http"
+	"os"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -27,23 +29,20 @@ const spliceBatch = 63 << 10
 // That client may have half-closed, or be gone; only a write would tell. It is the apiserver's request timeout.
 const desertedGrace = time.Minute
 
-// tunnel reports whether it has dealt with the client. Otherwise the exchange has an answer on f.
-func (c *Conn) tunnel(f *front, t *exchange.Tunnel) bool {
-	// A client may half-close right behind its request, so the request's context says nothing here.
+// tunnel reports whether it has dealt with the client. Otherwise the exchange has an answer on the front.
+func (c *Conn) tunnel(r *http.Request, t *exchange.Tunnel) bool {
+	// A client may half-close right behind its request, so the end of its input says nothing here.
 	// The exchange bounds the wait for a connection, and the backend's health the wait for its answer.
 	select {
 	case <-t.Dialled():
 	case <-t.Context().Done():
 		return false
 	}
-	deserted := make(chan struct{})
-	stopMinding := context.AfterFunc(f.r.Context(), func() {
-		defer close(deserted)
-		_ = t.Sock.SetReadDeadline(time.Now().Add(desertedGrace))
-	})
 	head := &io.LimitedReader{R: t.Conn, N: int64(c.options.HeaderSize)}
 	backend := bufio.NewReader(head)
-	resp, why := roundTrip(t, backend, f.r)
+	stopMinding := c.mind(func() { _ = t.Sock.SetReadDeadline(time.Now().Add(desertedGrace)) })
+	defer stopMinding()
+	resp, why := roundTrip(t, backend, r)
 	if resp == nil {
 		t.Failed(why)
 		return false
@@ -57,16 +56,32 @@ func (c *Conn) tunnel(f *front, t *exchange.Tunnel) bool {
 	defer func() { t.Finish(why) }()
 	defer context.AfterFunc(t.Context(), c.Close)()
 	if resp.StatusCode == http.StatusSwitchingProtocols {
-		if !stopMinding() {
-			<-deserted
-			_ = t.Sock.SetReadDeadline(time.Time{})
-		}
-		why = c.splice(f.w, t, resp, backend)
-	} else {
-		relayRefusal(f.w, t, resp)
+		stopMinding()
+		_ = t.Sock.SetReadDeadline(time.Time{})
+		why = c.splice(t, resp, backend)
+	} else if c.relayRefusal(r, t, resp) {
 		why = reason.Completed
+		stopMinding()
+		c.closeWrite()
+		c.linger()
 	}
 	return true
+}
+
+// mind calls deserted if the client stops sending before stop is called. Until then nothing else may read.
+func (c *Conn) mind(deserted func()) (stop func()) {
+	var minder sync.WaitGroup
+	minder.Go(func() {
+		defer c.confinePanic()
+		if err := c.in.await(); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+			deserted()
+		}
+	})
+	return sync.OnceFunc(func() {
+		_ = c.sock.SetReadDeadline(time.Now())
+		minder.Wait()
+		_ = c.sock.SetReadDeadline(time.Time{})
+	})
 }
 
 // roundTrip sends the request and reads the final response's head, or says why it could not.
@@ -99,39 +114,36 @@ func roundTrip(t *exchange.Tunnel, backend *bufio.Reader, r *http.Request) (*htt
 	}
 }
 
-// relayRefusal passes on any answer but a 101. Both connections then close.
-func relayRefusal(w http.ResponseWriter, t *exchange.Tunnel, resp *http.Response) {
-	addFields(w.Header(), "", fieldsOf(resp.Header, func(name string) bool { return !stream.ConnectionSpecific(name) }))
-	w.Header().Set("Connection", "close")
-	w.WriteHeader(resp.StatusCode)
+// relayRefusal passes on any answer but a 101, and reports whether all of it got through.
+func (c *Conn) relayRefusal(r *http.Request, t *exchange.Tunnel, resp *http.Response) bool {
+	out := response{budget: c.options.Budget, bodiless: r.Method == http.MethodHead, last: true}
+	defer out.bytes.Release(out.budget)
+	out.head(resp.StatusCode, fieldsOf(resp.Header, func(name string) bool { return !stream.ConnectionSpecific(name) }), false)
 	piece := make([]byte, 4<<10)
 	for {
-		n, readErr := resp.Body.Read(piece)
-		t.BytesOut.Add(int64(n))
-		_, writeErr := w.Write(piece[:n])
-		if errors.Is(readErr, io.EOF) {
-			return
+		err := c.sock.WriteThrough(c.rw, out.bytes.Bytes())
+		if out.bytes.Release(out.budget); err != nil || out.ended {
+			return err == nil
 		}
-		if errors.Join(readErr, writeErr, http.NewResponseController(w).Flush()) != nil {
-			panic(http.ErrAbortHandler)
+		n, err := resp.Body.Read(piece)
+		t.BytesOut.Add(int64(n))
+		if out.data(piece[:n]); errors.Is(err, io.EOF) {
+			out.end(nil)
+		} else if err != nil {
+			return false
 		}
 	}
 }
 
 // splice joins the two connections until both directions have ended.
-func (c *Conn) splice(w http.ResponseWriter, t *exchange.Tunnel, resp *http.Response, backend *bufio.Reader) reason.Reason {
-	hijacked, client, err := http.NewResponseController(w).Hijack()
-	if err != nil {
-		return reason.ClientGone
-	}
-	defer hijacked.Close()
+func (c *Conn) splice(t *exchange.Tunnel, resp *http.Response, backend *bufio.Reader) reason.Reason {
 	var head strings.Builder
 	head.WriteString("HTTP/1.1 101 Switching Protocols\r\n")
 	_ = resp.Header.Write(&head)
 	head.WriteString("\r\n")
 
 	// Either side may have sent payload right behind its head.
-	fromClient, _ := client.Peek(client.Reader.Buffered())
+	fromClient := c.in.takeBuffered()
 	fromBackend, _ := backend.Peek(backend.Buffered())
 	clientEnd, backendEnd := end{c.sock, c.rw}, end{t.Sock, t.Conn}
 	upward := make(chan error, 1)

@@ -1,0 +1,103 @@
+package proxy_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/kproxy/kproxy/internal/proxytest"
+)
+
+func TestUnusableHTTP1GetsAStatusThatQuotesNothing(t *testing.T) {
+	run(t, func(r *rig) {
+		r.Config.Limits.HeaderSize = 16 << 10
+		r.StartScripted(1)
+		for _, c := range []struct {
+			request string
+			status  int
+			cause   string
+		}{
+			{head("GET", pods, "Authorization Bearer secret"), 400, "not valid HTTP/1.1"},
+			{"secret\r\n\r\n", 400, "not valid HTTP/1.1"},
+			{head("GET", pods, "X-A secret: a"), 400, "header name"},
+			{"GET / HTTP/1.1\r\n\r\n", 400, "Host"},
+			{"GET / HTTP/1.1\r\nHost: secret@a\r\n\r\n", 400, "Host"},
+			{head("POST", pods, "Expect: secret"), 417, "Expect"},
+			{head("POST", pods, "Transfer-Encoding: secret"), 501, "Transfer-Encoding"},
+			{"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 505, "ALPN"},
+			{head("GET", pods, "X-A: secret"+pattern(16<<10)), 431, "limits.header_size"},
+		} {
+			client := dialWire(r, caller{}).send(c.request)
+			got := client.wantAnswer(c.status)
+			contains(r, "the answer", got.body, `"kind":"Status"`)
+			contains(r, "the answer", got.body, c.cause)
+			equal(r, "it quotes the client", strings.Contains(got.body, "secret"), false)
+			equal(r, "after it", client.rest(), "")
+		}
+		r.WantNoRequest()
+	})
+}
+
+func TestHeadOfExactlyTheLimitIsRelayed(t *testing.T) {
+	run(t, func(r *rig) {
+		r.Config.Limits.HeaderSize = 16 << 10
+		r.Serving(answerOK)
+		r.Start()
+		filler := 16<<10 - len(head("GET", pods, "X-A: "))
+		client := dialWire(r, caller{})
+		client.send(head("GET", pods, "X-A: "+pattern(filler))).wantAnswer(200)
+		client.send(head("GET", pods, "X-A: "+pattern(filler+1))).wantAnswer(431)
+	})
+}
+
+func TestPipelinedRequestsAreAnsweredInTurn(t *testing.T) {
+	run(t, func(r *rig) {
+		r.StartScripted(1)
+		client := dialWire(r, caller{}).send(head("POST", "/1", "Content-Length: 3") + "pod\r\n" + head("GET", "/2") + head("GET", "/3", "Connection: close") + head("GET", "/4"))
+		for _, path := range []string{"/1", "/2", "/3"} {
+			seen := r.WantRequest().WantHeader(":path", path)
+			r.WantNoRequest()
+			seen.Respond(200, path)
+			equal(r, "body", client.wantAnswer(200).body, path)
+		}
+		equal(r, "after the last", client.rest(), "")
+		r.WantNoRequest()
+	})
+}
+
+func TestResponseIsFramedForItsHTTP1Client(t *testing.T) {
+	const ok = "HTTP/1.1 200 OK\r\n"
+	for name, c := range map[string]struct {
+		request string
+		respond func(*proxytest.Stream)
+		want    string
+	}{
+		"a length": {head("GET", pods), func(s *proxytest.Stream) { s.Begin(200, "content-length", "2").Send("ok").Headers(true, "x-sum", "1") },
+			ok + "Content-Length: 2\r\n\r\nok"},
+		"no length": {head("GET", pods), func(s *proxytest.Stream) { s.Begin(200).Send("ok").End() },
+			ok + "Transfer-Encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n"},
+		"no body": {head("GET", pods), func(s *proxytest.Stream) { s.Headers(true, ":status", "200") },
+			ok + "Content-Length: 0\r\n\r\n"},
+		"HEAD": {head("HEAD", pods), func(s *proxytest.Stream) { s.Begin(200, "content-length", "2").End() },
+			ok + "Content-Length: 2\r\n\r\n"},
+		"304": {head("GET", pods), func(s *proxytest.Stream) { s.Begin(304).End() },
+			"HTTP/1.1 304 Not Modified\r\n\r\n"},
+	} {
+		runCase(t, name, func(r *rig) {
+			r.StartScripted(1)
+			client := dialWire(r, caller{})
+			// The second response shows that the first left nothing behind.
+			for range 2 {
+				client.send(c.request)
+				c.respond(r.WantRequest())
+				client.want(c.want)
+			}
+		})
+	}
+	runCase(t, "HTTP/1.0", func(r *rig) {
+		r.StartScripted(1)
+		client := dialWire(r, caller{}).send(fmt.Sprintf("GET %s HTTP/1.0\r\n\r\n", pods))
+		r.WantRequest().Begin(200).Send("ok").End()
+		equal(r, "response", client.rest(), ok+"Connection: close\r\n\r\nok")
+	})
+}
