@@ -105,9 +105,9 @@ func (c *conn) sendRequestLocked(s *Stream, block []byte, ends bool) {
 }
 
 // admitWaiting sends the waiting requests, now that a frame has shown the backend to be alive.
-func (c *conn) admitWaiting() {
-	var tell closures
+func (c *conn) admitWaiting() (tell closures) {
 	c.mu.Lock()
+	defer c.mu.Unlock()
 	for _, s := range c.waiting {
 		switch {
 		case s.block.headSize > c.peerHeaderSize:
@@ -129,8 +129,7 @@ func (c *conn) admitWaiting() {
 	}
 	c.waiting = nil
 	c.hasWaiting.Store(false)
-	c.mu.Unlock()
-	tell.deliver()
+	return tell
 }
 
 func (c *conn) takeWaitingLocked(cause stream.Cause) (tell closures) {
@@ -242,11 +241,19 @@ func (c *Client) onSettings() {
 func (c *Client) onStreamError(err *ProtocolError) { c.observer.OnStreamError(err) }
 
 func (c *Client) onGoAway(f *http2.GoAwayFrame) error {
+	tell := c.closeAbove(f.LastStreamID)
+	c.observer.OnGoAway()
+	tell.deliver()
+	return nil
+}
+
+func (c *Client) closeAbove(lastID uint32) closures {
 	c.mu.Lock()
+	defer c.mu.Unlock()
 	c.draining = true
 	tell := c.takeWaitingLocked(stream.Unsent)
 	for id, s := range c.streams {
-		if id > f.LastStreamID {
+		if id > lastID {
 			cause := stream.Unsent
 			if s.began() {
 				cause = stream.Malformed // it evidently did run
@@ -255,10 +262,7 @@ func (c *Client) onGoAway(f *http2.GoAwayFrame) error {
 		}
 	}
 	c.wakeWriterLocked()
-	c.mu.Unlock()
-	c.observer.OnGoAway()
-	tell.deliver()
-	return nil
+	return tell
 }
 
 func (c *Client) onHeaderBlock(b *headerBlock) error {

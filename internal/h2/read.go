@@ -42,7 +42,7 @@ func (c *conn) readFrames() error {
 			c.clearReadDeadline()
 		}
 		if c.hasWaiting.Load() {
-			c.admitWaiting()
+			c.admitWaiting().deliver()
 		}
 	}
 }
@@ -147,21 +147,8 @@ func (c *conn) findLocked(id uint32) (*Stream, error) {
 
 // failStream resets one stream for the peer's breach of the protocol.
 func (c *conn) failStream(id uint32, code http2.ErrCode, detail string) error {
-	c.mu.Lock()
-	s, err := c.findLocked(id)
-	var tell closures
-	switch {
-	case s == nil:
-	case c.isServer && s.peerEnded && code == http2.ErrCodeProtocol:
-		// The request may have run, and that code on its stream would make a Go client send it again.
-		err = breach("an invalid frame followed a complete request")
-	default:
-		c.writeResetLocked(id, code, !s.peerEnded)
-		err = c.countCancelLocked(s)
-		tell = s.closeLocked(nil, stream.Malformed)
-	}
-	c.mu.Unlock()
-	if s != nil {
+	tell, found, err := c.resetForBreach(id, code)
+	if found {
 		c.role.onStreamError(&ProtocolError{code, detail})
 	}
 	tell.deliver()
@@ -169,6 +156,22 @@ func (c *conn) failStream(id uint32, code http2.ErrCode, detail string) error {
 		return err
 	}
 	return c.wasted()
+}
+
+func (c *conn) resetForBreach(id uint32, code http2.ErrCode) (tell closures, found bool, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	s, err := c.findLocked(id)
+	switch {
+	case s == nil:
+		return nil, false, err
+	case c.isServer && s.peerEnded && code == http2.ErrCodeProtocol:
+		// The request may have run, and that code on its stream would make a Go client send it again.
+		return nil, true, breach("an invalid frame followed a complete request")
+	}
+	c.writeResetLocked(id, code, !s.peerEnded)
+	err = c.countCancelLocked(s)
+	return s.closeLocked(nil, stream.Malformed), true, err
 }
 
 func (c *conn) countCancelLocked(s *Stream) error {
@@ -329,23 +332,27 @@ func (c *conn) addCredit(id uint32, n int64) (useful, overflow bool, err error) 
 }
 
 func (c *conn) onReset(f *http2.RSTStreamFrame) error {
-	c.mu.Lock()
-	s, err := c.findLocked(f.StreamID)
-	var tell closures
-	if s != nil {
-		cause := stream.Reset
-		if f.ErrCode == http2.ErrCodeRefusedStream && !c.isServer && !s.began() {
-			cause = stream.Unsent
-		}
-		err = c.countCancelLocked(s)
-		tell = s.closeLocked(nil, cause)
-	}
-	c.mu.Unlock()
+	tell, found, err := c.closeForReset(f)
 	tell.deliver()
-	if s == nil && err == nil {
+	if !found && err == nil {
 		return c.wastedOnStream()
 	}
 	return err
+}
+
+func (c *conn) closeForReset(f *http2.RSTStreamFrame) (tell closures, found bool, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	s, err := c.findLocked(f.StreamID)
+	if s == nil {
+		return nil, false, err
+	}
+	cause := stream.Reset
+	if f.ErrCode == http2.ErrCodeRefusedStream && !c.isServer && !s.began() {
+		cause = stream.Unsent
+	}
+	err = c.countCancelLocked(s)
+	return s.closeLocked(nil, cause), true, err
 }
 
 func (c *conn) onPing(f *http2.PingFrame) error {
