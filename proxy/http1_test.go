@@ -2,9 +2,15 @@ package proxy_test
 
 import (
 	"fmt"
+	"io"
+	"net/http"
 	"strings"
 	"testing"
+	"time"
 
+	"golang.org/x/net/http2"
+
+	"github.com/kproxy/kproxy/internal/inspect"
 	"github.com/kproxy/kproxy/internal/proxytest"
 )
 
@@ -99,5 +105,67 @@ func TestResponseIsFramedForItsHTTP1Client(t *testing.T) {
 		client := dialWire(r, caller{}).send(fmt.Sprintf("GET %s HTTP/1.0\r\n\r\n", pods))
 		r.WantRequest().Begin(200).Send("ok").End()
 		equal(r, "response", client.rest(), ok+"Connection: close\r\n\r\nok")
+	})
+}
+
+func TestEarlyBytesDoNotHideThatAClientLeft(t *testing.T) {
+	for name, early := range map[string]string{"an empty line": "\r\n", "another request": head("GET", pods)} {
+		runCase(t, name, func(r *rig) {
+			r.StartScripted(1)
+			client := dialWire(r, caller{}).send(head("GET", watchPods) + early)
+			feed := r.WantRequest().BeginWatch()
+			client.wantHead(200)
+			r.Must(client.Close())
+			r.Within(0, func() { feed.WantReset(http2.ErrCodeCancel) })
+		})
+	}
+	runCase(t, "a tunnel's payload", func(r *rig) {
+		r.Serving(func(_ http.ResponseWriter, req *http.Request) { <-req.Context().Done() })
+		r.Start()
+		client := dialWire(r, caller{}).send(upgrade(podExec) + "early")
+		r.Sleep(time.Second)
+		r.Must(client.Close())
+		r.Eventually("the tunnel to end", func() bool { return r.Backends[0].Status().Streams == inspect.Streams{} })
+	})
+}
+
+// Work that grew with the product of the two counts would outlast the test binary's timeout.
+func TestLongConnectionHeaderBesideManyOthersIsCheap(t *testing.T) {
+	run(t, func(r *rig) {
+		r.StartScripted(1)
+		var names, lines []string
+		for i := range 40000 {
+			names, lines = append(names, fmt.Sprint("h", i)), append(lines, fmt.Sprint("H", i, ":"))
+		}
+		connection := "Connection: " + strings.Repeat(",", 400000) + strings.Join(names, ",")
+		client := dialWire(r, caller{}).send(head("GET", pods, append(lines, connection)...))
+		r.WantRequest().WantHeader("h39999", "").Respond(200, "ok")
+		client.wantAnswer(200)
+	})
+}
+
+func TestRefusalOfAnUpgradeKeepsOnlyValidNames(t *testing.T) {
+	run(t, func(r *rig) {
+		r.Serving(func(w http.ResponseWriter, _ *http.Request) {
+			conn, _, _ := http.NewResponseController(w).Hijack()
+			defer conn.Close()
+			_, _ = io.WriteString(conn, "HTTP/1.1 403 Forbidden\r\nTransfer-Encoding : chunked\r\nContent-Length: 2\r\n\r\nno")
+		})
+		r.Start()
+		equal(r, "response", dialWire(r, caller{}).send(upgrade(podExec)).rest(), "HTTP/1.1 403 Forbidden\r\nContent-Length: 2\r\nConnection: close\r\n\r\nno")
+	})
+}
+
+func TestRemovedListenerEndsItsTunnelsAtTheDeadline(t *testing.T) {
+	run(t, func(r *rig) {
+		r.Serving(func(_ http.ResponseWriter, req *http.Request) { <-req.Context().Done() })
+		r.Config.Shutdown.Timeout = 5 * time.Second
+		r.Start()
+		dialWire(r, caller{Cleartext: true}).send(upgrade(podExec))
+		r.Sleep(time.Second)
+		r.Config.Listeners = r.Config.Listeners[:1]
+		r.Reload()
+		r.Sleep(6 * time.Second)
+		equal(r, "streams", r.Backends[0].Status().Streams, inspect.Streams{})
 	})
 }

@@ -13,6 +13,7 @@ import (
 	"log"
 	"net"
 	"net/http"
+	"os"
 	"runtime/debug"
 	"sync"
 	"sync/atomic"
@@ -51,8 +52,9 @@ type Conn struct {
 	writer    sync.WaitGroup
 	closed    atomic.Bool
 	goingAway atomic.Bool
-	front     atomic.Pointer[front] // until its response has been written
-	idleSince atomic.Int64          // in Unix nanoseconds; 0 from a request's first byte to its response's last
+	front     atomic.Pointer[front]       // until its response has been written
+	tunnelEnd atomic.Pointer[socket.Conn] // the backend's
+	idleSince atomic.Int64                // in Unix nanoseconds; 0 from a request's first byte to its response's last
 }
 
 // NewConn prepares to serve rw, which is sock or a TLS connection on it.
@@ -79,6 +81,9 @@ func (c *Conn) Serve(client *exchange.Client) {
 		err := c.in.await()
 		if err != nil && !f.ended() {
 			return
+		}
+		if err == nil && c.front.Load() != nil {
+			c.awaitResponseAheadOfInput(f)
 		}
 		if !c.awaitResponse() || err != nil {
 			return
@@ -142,6 +147,32 @@ func (c *Conn) awaitResponse() bool {
 		<-c.wake
 	}
 	return !c.closed.Load()
+}
+
+// awaitResponseAheadOfInput is for a client that has sent more before its response is out, and may yet leave.
+func (c *Conn) awaitResponseAheadOfInput(f *front) {
+	defer c.mind(func() {
+		if !f.ended() {
+			c.Close()
+		}
+	})()
+	c.awaitResponse()
+}
+
+// mind calls deserted if the client stops sending before stop is called. Until then nothing else may read.
+func (c *Conn) mind(deserted func()) (stop func()) {
+	var minder sync.WaitGroup
+	minder.Go(func() {
+		defer c.confinePanic()
+		if err := c.in.readAhead(); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+			deserted()
+		}
+	})
+	return sync.OnceFunc(func() {
+		_ = c.sock.SetReadDeadline(time.Now())
+		minder.Wait()
+		_ = c.sock.SetReadDeadline(time.Time{})
+	})
 }
 
 // responded is the writer's word that the whole response is out.
@@ -212,6 +243,9 @@ func (c *Conn) Buffered() int {
 func (c *Conn) Close() {
 	c.closed.Store(true)
 	_ = c.sock.Close()
+	if backend := c.tunnelEnd.Load(); backend != nil {
+		_ = backend.Close()
+	}
 	c.wakeReader()
 }
 

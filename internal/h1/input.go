@@ -47,12 +47,19 @@ func (in *input) await() error {
 	return err
 }
 
+// readAhead reads until the connection fails, or the buffer is full.
+func (in *input) readAhead() error {
+	if err := in.await(); err != nil {
+		return err
+	}
+	in.acquire()
+	_, err := in.reader.Peek(in.reader.Size())
+	return err
+}
+
 // readHead returns a request whose body reads from the input, until the next await.
 func (in *input) readHead(limit int) (*http.Request, error) {
-	if in.reader == nil {
-		in.reader = readers.Get().(*bufio.Reader)
-		in.reader.Reset(in)
-	}
+	in.acquire()
 	in.headSize, in.headLimit, in.headErr = in.reader.Buffered(), limit, nil
 	defer func() {
 		in.headLimit = 0
@@ -73,7 +80,7 @@ func (in *input) readHead(limit int) (*http.Request, error) {
 // Read is for the input's own reader.
 func (in *input) Read(p []byte) (int, error) {
 	if in.headLimit == 0 {
-		return in.conn.Read(p)
+		return in.read(p)
 	}
 	if in.headErr == nil && in.headSize >= in.headLimit {
 		in.headErr = errHeadTooLarge
@@ -81,10 +88,8 @@ func (in *input) Read(p []byte) (int, error) {
 	if in.headErr != nil {
 		return 0, in.headErr
 	}
-	n, err := 1, error(nil)
-	if in.hasFirst {
-		p[0], in.hasFirst = in.first[0], false
-	} else if n, err = in.conn.Read(p[:min(len(p), in.headLimit-in.headSize)]); n == 0 && err != nil {
+	n, err := in.read(p[:min(len(p), in.headLimit-in.headSize)])
+	if n == 0 && err != nil {
 		in.headErr = errHeadCut
 	}
 	if in.headSize += n; in.headSize >= largeHead {
@@ -93,22 +98,35 @@ func (in *input) Read(p []byte) (int, error) {
 	return n, in.headErr
 }
 
+func (in *input) read(p []byte) (int, error) {
+	if in.hasFirst {
+		p[0], in.hasFirst = in.first[0], false
+		return 1, nil
+	}
+	return in.conn.Read(p)
+}
+
 func (in *input) charge(size int) {
 	if old := int(in.charged.Swap(int64(size))); old != size {
 		in.budget.Charge(size - old)
 	}
 }
 
-// takeBuffered returns what has been read beyond the request, for a caller that goes on with the bare connection.
+// takeBuffered returns what readAhead has read, for a caller that goes on with the bare connection.
 func (in *input) takeBuffered() (taken []byte) {
-	if in.hasFirst {
-		taken, in.hasFirst = append(taken, in.first[0]), false
-	} else if in.reader != nil {
+	if in.reader != nil {
 		buffered, _ := in.reader.Peek(in.reader.Buffered())
 		taken = append(taken, buffered...)
 	}
 	in.release()
 	return taken
+}
+
+func (in *input) acquire() {
+	if in.reader == nil {
+		in.reader = readers.Get().(*bufio.Reader)
+		in.reader.Reset(in)
+	}
 }
 
 func (in *input) release() {

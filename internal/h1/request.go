@@ -64,9 +64,9 @@ func convert(r *http.Request) (req *stream.Request, upgrade bool) {
 			req.Target = rest[strings.IndexByte(rest, '/'):]
 		}
 	}
-	connection := r.Header["Connection"]
+	hopByHop := connectionOptions(r.Header["Connection"])
 	// An upgrade to h2c would let the client write requests of its own on kproxy's connection.
-	upgrade = httpguts.HeaderValuesContainsToken(connection, "upgrade") && r.Header.Get("Upgrade") != "" &&
+	upgrade = hopByHop["upgrade"] && r.Header.Get("Upgrade") != "" &&
 		!slices.ContainsFunc(r.Header["Upgrade"], namesHTTP) && r.ProtoAtLeast(1, 1)
 
 	req.Fields = fieldsOf(r.Header, func(name string) bool {
@@ -78,12 +78,28 @@ func convert(r *http.Request) (req *stream.Request, upgrade bool) {
 		case "te":
 			return slices.Equal(r.Header["Te"], []string{"trailers"})
 		}
-		return !stream.ConnectionSpecific(name) && !httpguts.HeaderValuesContainsToken(connection, name)
+		return !stream.ConnectionSpecific(name) && !hopByHop[name]
 	})
 	if upgrade {
 		req.Fields = append(req.Fields, stream.Field{Name: "connection", Value: "Upgrade"})
 	}
 	return req, upgrade
+}
+
+// connectionOptions returns a set, since a client may send very many options beside very many headers.
+func connectionOptions(values []string) (options map[string]bool) {
+	for _, value := range values {
+		for option := range strings.SplitSeq(value, ",") {
+			if option = strings.ToLower(strings.Trim(option, " \t")); option == "keep-alive" {
+				continue // what many clients always send; it is dropped anyway
+			}
+			if options == nil {
+				options = map[string]bool{}
+			}
+			options[option] = true
+		}
+	}
+	return options
 }
 
 func namesHTTP(protocols string) bool {

@@ -8,9 +8,7 @@ import (
 	"math"
 	"net"
 	"net/http"
-	"os"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -37,6 +35,9 @@ func (c *Conn) tunnel(r *http.Request, t *exchange.Tunnel) bool {
 	case <-t.Dialled():
 	case <-t.Context().Done():
 		return false
+	}
+	if c.tunnelEnd.Store(t.Sock); c.closed.Load() {
+		return true
 	}
 	head := &io.LimitedReader{R: t.Conn, N: int64(c.options.HeaderSize)}
 	backend := bufio.NewReader(head)
@@ -66,22 +67,6 @@ func (c *Conn) tunnel(r *http.Request, t *exchange.Tunnel) bool {
 		c.linger()
 	}
 	return true
-}
-
-// mind calls deserted if the client stops sending before stop is called. Until then nothing else may read.
-func (c *Conn) mind(deserted func()) (stop func()) {
-	var minder sync.WaitGroup
-	minder.Go(func() {
-		defer c.confinePanic()
-		if err := c.in.await(); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
-			deserted()
-		}
-	})
-	return sync.OnceFunc(func() {
-		_ = c.sock.SetReadDeadline(time.Now())
-		minder.Wait()
-		_ = c.sock.SetReadDeadline(time.Time{})
-	})
 }
 
 // roundTrip sends the request and reads the final response's head, or says why it could not.
@@ -118,7 +103,8 @@ func roundTrip(t *exchange.Tunnel, backend *bufio.Reader, r *http.Request) (*htt
 func (c *Conn) relayRefusal(r *http.Request, t *exchange.Tunnel, resp *http.Response) bool {
 	out := response{budget: c.options.Budget, bodiless: r.Method == http.MethodHead, last: true}
 	defer out.bytes.Release(out.budget)
-	out.head(resp.StatusCode, fieldsOf(resp.Header, func(name string) bool { return !stream.ConnectionSpecific(name) }), false)
+	passable := func(name string) bool { return httpguts.ValidHeaderFieldName(name) && !stream.ConnectionSpecific(name) }
+	out.head(resp.StatusCode, fieldsOf(resp.Header, passable), false)
 	piece := make([]byte, 4<<10)
 	for {
 		err := c.sock.WriteThrough(c.rw, out.bytes.Bytes())
