@@ -71,6 +71,15 @@ func TestBodyIsNeverTakenForARequest(t *testing.T) {
 		equal(r, "after it", client.send(smuggled).rest(), "")
 		r.WantNoRequest()
 	})
+	// A hop in front of kproxy that goes by the length sees one request here.
+	runCase(t, "a length that reaches beyond the chunks", func(r *rig) {
+		r.StartScripted(1)
+		body := "0\r\n\r\n" + smuggled
+		client := dialWire(r, caller{}).send(head("POST", pods, fmt.Sprint("Content-Length: ", len(body)), "Transfer-Encoding: chunked") + body)
+		r.WantRequest().WantBody("").Respond(200, "")
+		equal(r, "Connection: close", client.wantAnswer(200).closes, true)
+		r.WantNoRequest()
+	})
 	// HTTP/1.0 has no chunks, so a hop in front of kproxy may see a body where net/http sees none.
 	runCase(t, "chunks in HTTP/1.0", func(r *rig) {
 		r.StartScripted(1)

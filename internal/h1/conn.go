@@ -115,9 +115,10 @@ func (c *Conn) begin(client *exchange.Client) *front {
 		c.refuse(client, r, why)
 		return nil
 	}
-	// Whatever follows a refused upgrade was meant for the tunnel, and must not be read as a request. In HTTP/1.0,
-	// net/http drops a Transfer-Encoding that a hop in front may have obeyed (RFC 9112, section 6.1).
-	if r.Close || upgrade || !r.ProtoAtLeast(1, 1) {
+	// Whatever follows a refused upgrade was meant for the tunnel, and must not be read as a request. And net/http
+	// silently drops framing that a hop in front may have obeyed: a Transfer-Encoding in HTTP/1.0, and a
+	// Content-Length beside chunks (RFC 9112, section 6.1).
+	if r.Close || upgrade || !r.ProtoAtLeast(1, 1) || len(r.TransferEncoding) > 0 {
 		c.GoAway()
 	}
 	f := c.newFront(r)
