@@ -27,6 +27,8 @@ type clientConn struct {
 	raw      net.Conn
 	accepted time.Time
 	served   atomic.Pointer[served]
+	// The terms on which it was accepted. trusted means that it may name its source in a PROXY header.
+	cleartext, trusted bool
 
 	// Set before any request.
 	source netip.Addr
@@ -47,10 +49,13 @@ func (c *clientConn) greet(p *listenerPlan) {
 			c.finish(recover())
 		}
 	}()
+	if c.outdated() {
+		return // A reload came before the connection was in the set, and has missed it.
+	}
 	_ = socket.Keepalive(p.config.TCPKeepalive).Apply(c.raw)
 	_ = c.raw.SetDeadline(c.accepted.Add(p.plan.config.Limits.HeaderTimeout))
 	sock := socket.Wrap(c.raw)
-	rw, chain, isHTTP2, err := c.negotiate(p, sock)
+	rw, chain, isHTTP2, err := c.negotiate(sock)
 	if err != nil {
 		// A balancer's health check connects and leaves.
 		if !errors.Is(err, io.EOF) && !sock.Heard().IsZero() {
@@ -71,13 +76,19 @@ func (c *clientConn) greet(p *listenerPlan) {
 	}
 }
 
-func (c *clientConn) negotiate(p *listenerPlan, sock *socket.Conn) (rw net.Conn, chain []*x509.Certificate, isHTTP2 bool, err error) {
-	if c.source = addressOf(c.raw.RemoteAddr()); p.trusted.contain(c.source) {
+// outdated reports whether a reload has withdrawn the terms on which the connection was accepted.
+func (c *clientConn) outdated() bool {
+	p := c.listener.plan.Load()
+	return c.cleartext != p.config.Cleartext || c.trusted && !p.trusted.contain(addressOf(c.raw.RemoteAddr()))
+}
+
+func (c *clientConn) negotiate(sock *socket.Conn) (rw net.Conn, chain []*x509.Certificate, isHTTP2 bool, err error) {
+	if c.source = addressOf(c.raw.RemoteAddr()); c.trusted {
 		if err := c.readProxyHeader(sock); err != nil {
 			return nil, nil, false, fmt.Errorf("PROXY header: %w", err)
 		}
 	}
-	if p.config.Cleartext {
+	if c.cleartext {
 		isHTTP2, err = cleartextProtocol(sock)
 		return sock, nil, isHTTP2, err
 	}
@@ -172,12 +183,11 @@ func (s *connSet) remove(c *clientConn) {
 	c.listener.open.Add(-1)
 }
 
-// of returns those of one listener, or all if it is nil.
-func (s *connSet) of(l *listener) (conns []*clientConn) {
+func (s *connSet) matching(chosen func(*clientConn) bool) (conns []*clientConn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for c := range s.conns {
-		if l == nil || c.listener == l {
+		if chosen(c) {
 			conns = append(conns, c)
 		}
 	}

@@ -98,7 +98,7 @@ func (l *listener) accept() {
 			_ = conn.Close()
 			continue
 		}
-		c := &clientConn{listener: l, raw: conn, accepted: time.Now()}
+		c := &clientConn{listener: l, raw: conn, accepted: time.Now(), cleartext: p.config.Cleartext, trusted: p.trusted.contain(addressOf(conn.RemoteAddr()))}
 		s.conns.add(c)
 		s.running.Add(1)
 		go c.greet(p)

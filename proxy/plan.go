@@ -97,7 +97,15 @@ func (s *Server) apply(cfg *Config) (err error) {
 	}
 	for _, l := range unclaimed {
 		l.socket.close()
-		s.retire(cfg, func(ctx context.Context) { s.drain(ctx, l.socket) })
+		s.retire(cfg, func(ctx context.Context) { s.drain(ctx, func(c *clientConn) bool { return c.listener == l.socket }) })
+	}
+	// The set is fixed here, so that a later reload's connections get a deadline of their own.
+	outdated := map[*clientConn]bool{}
+	for _, c := range s.conns.matching((*clientConn).outdated) {
+		outdated[c] = true
+	}
+	if len(outdated) > 0 {
+		s.retire(cfg, func(ctx context.Context) { s.drain(ctx, func(c *clientConn) bool { return outdated[c] }) })
 	}
 	return nil
 }

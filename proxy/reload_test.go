@@ -159,6 +159,27 @@ func TestRemovedListenerFinishesItsRequests(t *testing.T) {
 	})
 }
 
+func TestReloadSendsAwayConnectionsThatItWouldNotAccept(t *testing.T) {
+	for name, change := range map[string]func(l *proxy.Listener, secure proxy.Listener){
+		"TLS is turned on":        func(l *proxy.Listener, secure proxy.Listener) { l.Cleartext, l.TLS = false, secure.TLS },
+		"a balancer is untrusted": func(l *proxy.Listener, _ proxy.Listener) { l.ProxyProtocol.TrustedSources = nil },
+	} {
+		runCase(t, name, func(r *rig) {
+			r.Config.Shutdown.Timeout = 10 * time.Second
+			trustBalancer(r)
+			r.StartScripted(1)
+			unharmed := bystander(r)
+			client := r.Connect(caller{Cleartext: true, Source: balancerSource, Preamble: proxyHeader(r, 2, "203.0.113.7")})
+			work := startWork(r, client)
+			change(&r.Config.Listeners[1], r.Config.Listeners[0])
+			r.Reload()
+			client.WantGoAway(http2.ErrCodeNo)
+			work.wantDrained(r, 10*time.Second)
+			unharmed()
+		})
+	}
+}
+
 func TestMissingKeyFileLeavesTheProxyUnreadyUntilItAppears(t *testing.T) {
 	run(t, func(r *rig) {
 		r.Config.Listeners[0].TLS = proxy.KeyPair{CertFile: filepath.Join(r.Dir, "late.crt"), KeyFile: filepath.Join(r.Dir, "late.key")}

@@ -38,18 +38,18 @@ func (s *Server) Shutdown(ctx context.Context) error {
 		l.socket.close()
 	}
 	var err error
-	if left := s.drain(ctx, nil); left > 0 {
+	if left := s.drain(ctx, func(*clientConn) bool { return true }); left > 0 {
 		err = fmt.Errorf("cut %d client connections that were still open: %w", left, ctx.Err())
 	}
 	return errors.Join(err, s.release())
 }
 
-// drain sends away the connections of one listener, or all if it is nil. It returns how many it had to cut.
-func (s *Server) drain(ctx context.Context, of *listener) (cut int) {
+// drain sends away the chosen connections. It returns how many it had to cut.
+func (s *Server) drain(ctx context.Context, chosen func(*clientConn) bool) (cut int) {
 	ticker := time.NewTicker(drainPoll)
 	defer ticker.Stop()
 	for {
-		conns := s.conns.of(of)
+		conns := s.conns.matching(chosen)
 		if len(conns) == 0 {
 			return 0
 		}
