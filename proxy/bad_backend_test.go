@@ -3,6 +3,7 @@ package proxy_test
 import (
 	"crypto/tls"
 	"fmt"
+	"net/http"
 	"strings"
 	"testing"
 	"time"
@@ -175,5 +176,30 @@ func TestFlappingBackendFailsNoRequest(t *testing.T) {
 		}
 		equal(r, "times that it counted as healthy", strings.Count(history(r, a), "healthy"), 1)
 		between(r, fmt.Sprint("warnings in ", history(r, a)), r.Logged("level=WARN"), 1, 21)
+	})
+}
+
+// Behind a proxy path, a pod chooses the headers, and the apiserver relays up to 10 MiB of them.
+func TestHugeResponseHeadFailsOnlyItsStream(t *testing.T) {
+	run(t, func(r *rig) {
+		release := make(chan struct{})
+		a := r.Serving(func(w http.ResponseWriter, req *http.Request) {
+			if strings.HasSuffix(req.URL.Path, "/proxy/") {
+				w.Header().Set("X-Large", strings.Repeat("~", 5<<20))
+			} else if req.Method == http.MethodPost {
+				<-release
+			}
+		})
+		r.Start()
+		client := r.Client()
+		client.Get(pods).WantStatus(200)
+		write := client.Post(pods, "{}")
+		client.Get(pods + "/web/proxy/").WantStatus(502)
+		close(release)
+		write.WantStatus(200)
+
+		dials := a.Dials()
+		client.Get(pods).WantStatus(200)
+		equal(r, "dials, since the old connection's decoder keeps its buffer", a.Dials(), dials+1)
 	})
 }

@@ -18,6 +18,8 @@ const (
 	maxExpansion = 32 << 10
 	// longValue is the length from which a value is worth remembering as valid.
 	longValue = 200
+	// maxResponseBlock is well above the 10 MiB of headers that an apiserver relays from a pod.
+	maxResponseBlock = 32 << 20
 )
 
 // headerBlock is a decoded and checked header block. Blocks are pooled, so an idle connection has none.
@@ -72,10 +74,18 @@ func (c *conn) onContinuation(f *http2.ContinuationFrame) error {
 	return c.onFragment(f.HeaderBlockFragment(), f.HeadersEnded())
 }
 
+// maxBlock is the size of a header block that costs the peer its connection. A backend's carries other users' streams.
+func (c *conn) maxBlock() int {
+	if c.isServer {
+		return 2 * c.limits.HeaderSize
+	}
+	return maxResponseBlock
+}
+
 // onFragment decodes even a block that will be refused, to keep the table in step with the peer's.
 func (c *conn) onFragment(fragment []byte, last bool) error {
 	b := c.block
-	if b.wire += len(fragment); b.wire > 2*c.limits.HeaderSize {
+	if b.wire += len(fragment); b.wire > c.maxBlock() {
 		return &ProtocolError{http2.ErrCodeEnhanceYourCalm, "a header block is far above limits.header_size"}
 	}
 	_, err := c.decoder.Write(fragment)
