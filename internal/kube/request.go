@@ -20,8 +20,6 @@ type Request struct {
 	IsResource bool
 	// LegacyWatch means that the path has the form /api/v1/watch/....
 	LegacyWatch bool
-	// notGet rules out a watch stream: the verb can be "watch" for other methods, but they get an error.
-	notGet bool
 
 	// Verb is a Kubernetes verb, or empty for a method that has none. For a non-resource request
 	// it is the method in lower case.
@@ -52,7 +50,7 @@ func Classify(method, target string) (Request, error) {
 	if err != nil {
 		return Request{}, err
 	}
-	r := Request{Path: path, notGet: method != http.MethodGet}
+	r := Request{Path: path}
 
 	// The longest form that matters is apis/G/V/watch/namespaces/N/resource/name/subresource.
 	var storage [9]string
@@ -120,8 +118,9 @@ func (r *Request) setCollectionVerb(query string) {
 }
 
 // IsWatch reports whether a successful response will be a stream of watch events.
+// The method need not be GET: custom resources are served by the verb alone.
 func (r *Request) IsWatch() bool {
-	return r.Verb == "watch" && r.IsResource && !r.notGet && r.Subresource == ""
+	return r.Verb == "watch" && r.IsResource && r.Subresource == ""
 }
 
 // LongRunning reports whether the apiserver exempts the request from its timeout.

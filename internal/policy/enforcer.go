@@ -81,8 +81,11 @@ func newEnforcer(rule Rule, inherited *state, log *slog.Logger) *enforcer {
 
 // limits reports whether the rule has a limit for this kind of request.
 func (e *enforcer) limits(r *kube.Request) bool {
-	return e.Rate.PerSecond > 0 || e.Watches.Max > 0 && r.IsWatch() || e.InFlight.Max > 0 && !r.LongRunning()
+	return e.Rate.PerSecond > 0 || e.Watches.Max > 0 && countsAsWatch(r) || e.InFlight.Max > 0 && !r.LongRunning()
 }
+
+// countsAsWatch goes by the verb alone, since that is what exempts a request from the limit on those in flight.
+func countsAsWatch(r *kube.Request) bool { return r.Verb == "watch" }
 
 // apply counts a request, and either denies it or gives it its place among the open ones, if it needs one.
 // Tentative means that the rule matches only if the caller turns out to be one of its users;
@@ -111,7 +114,7 @@ func (e *enforcer) charge(r *kube.Request, c *Caller, tentative bool) (*slot, de
 	}
 	var place *slot
 	switch {
-	case r.IsWatch():
+	case countsAsWatch(r):
 		if place = open.watches.enter(keyOf(c, e.Watches.Per, tentative), e.Watches.Max); place == nil {
 			return nil, e.overWatches
 		}
