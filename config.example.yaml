@@ -52,7 +52,7 @@ clusters:
       # kproxy's own certificate towards the backends. It can assert any user: guard it like the CA key.
       proxy_cert_file: pki/front-proxy-client.crt
       proxy_key_file: pki/front-proxy-client.key
-      # The names in the apiserver's --requestheader-* flags.
+      # The names in the apiserver's --requestheader-* flags. Where a flag has several, list them all.
       headers:
         user: X-Remote-User             # default
         group: X-Remote-Group           # default

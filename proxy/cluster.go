@@ -67,7 +67,7 @@ func (s *Server) planCluster(p *plan, cfg *Cluster, mayRest bool) *clusterPlan {
 			Impersonate: id.Mode == "impersonate",
 			ClientCA:    s.ca(p, id.ClientCAFile), ProxyCert: proxyCert, ProxyToken: s.token(p, id.ProxyTokenFile),
 			RequiredCA: s.ca(p, cfg.RequiredClientCAFile),
-			UserHeader: id.Headers.User, GroupHeader: id.Headers.Group, UIDHeader: id.Headers.UID, ExtraPrefix: id.Headers.ExtraPrefix,
+			Headers:    identity.Headers(id.Headers),
 		},
 		discovery: s.planDiscovery(p, cfg),
 	}

@@ -96,13 +96,14 @@ type Identity struct {
 	Headers        IdentityHeaders `mapstructure:"headers"`
 }
 
-// IdentityHeaders repeats the apiserver's --requestheader-* names.
+// IdentityHeaders repeats the apiserver's --requestheader-* names. kproxy uses the first of each list, and
+// removes all from what clients send.
 // Default: X-Remote-User, X-Remote-Group, X-Remote-Uid and X-Remote-Extra-.
 type IdentityHeaders struct {
-	User        string `mapstructure:"user"`
-	Group       string `mapstructure:"group"`
-	UID         string `mapstructure:"uid"`
-	ExtraPrefix string `mapstructure:"extra_prefix"`
+	User        []string `mapstructure:"user"`
+	Group       []string `mapstructure:"group"`
+	UID         []string `mapstructure:"uid"`
+	ExtraPrefix []string `mapstructure:"extra_prefix"`
 }
 
 // Balancer says how requests are spread.

@@ -214,15 +214,19 @@ var headersWithMeaning = []string{
 
 func (r *resolver) identityHeaders(key string, h *IdentityHeaders) {
 	taken := slices.Clone(headersWithMeaning)
-	check := func(name string, value *string, fallback string, clashes func(taken, lower string) bool) {
-		*value = cmp.Or(*value, fallback)
-		lower := strings.ToLower(*value)
-		if !httpguts.ValidHeaderFieldName(*value) {
-			r.failf(key+"."+name, "%q is not a header name; use one such as %s", *value, fallback)
-		} else if i := slices.IndexFunc(taken, func(t string) bool { return clashes(t, lower) }); i >= 0 {
-			r.failf(key+"."+name, "%q clashes with the header %s; use a name of its own, such as %s", *value, taken[i], fallback)
+	check := func(name string, values *[]string, fallback string, clashes func(taken, lower string) bool) {
+		if len(*values) == 0 {
+			*values = []string{fallback}
 		}
-		taken = append(taken, lower)
+		for _, value := range *values {
+			lower := strings.ToLower(value)
+			if !httpguts.ValidHeaderFieldName(value) {
+				r.failf(key+"."+name, "%q is not a header name; use one such as %s, or a list of them", value, fallback)
+			} else if i := slices.IndexFunc(taken, func(t string) bool { return clashes(t, lower) }); i >= 0 {
+				r.failf(key+"."+name, "%q clashes with the header %s; use a name of its own, such as %s", value, taken[i], fallback)
+			}
+			taken = append(taken, lower)
+		}
 	}
 	equal := func(a, b string) bool { return a == b }
 	check("user", &h.User, "X-Remote-User", equal)

@@ -39,7 +39,7 @@ func TestResolveFillsDefaultsAndSpellsCanonically(t *testing.T) {
 		AllowedSources: []string{"10.0.0.1/32", "10.1.0.0/16"},
 		Backends:       []Backend{{Address: "cp1:6443", Labels: []string{"batch"}}},
 		Discovery:      Discovery{DNS: DNSDiscovery{Name: "cp.example.", Port: 6443, Interval: 10 * time.Second}},
-		Identity:       Identity{Mode: "request_header", Headers: IdentityHeaders{"X-Remote-User", "X-Remote-Group", "X-Remote-Uid", "X-Remote-Extra-"}},
+		Identity:       Identity{Mode: "request_header", Headers: IdentityHeaders{[]string{"X-Remote-User"}, []string{"X-Remote-Group"}, []string{"X-Remote-Uid"}, []string{"X-Remote-Extra-"}}},
 		Balancer:       Balancer{Policy: "least_request"},
 		Health:         Health{Probe{Path: "/readyz", Interval: 500 * time.Millisecond, Timeout: 1500 * time.Millisecond}, time.Second, 5 * time.Second},
 		TCPKeepalive:   TCPKeepalive{5 * time.Second, time.Second, 5},
@@ -123,7 +123,7 @@ func TestResolveNamesTheKeyOfEachProblem(t *testing.T) {
 		{"impersonate alone", func(_ *Config, k *Cluster) { k.Identity.Mode = "impersonate" },
 			[]string{"clusters[0].identity.client_ca_file", "clusters[0].identity.mode"}},
 		{"header names", func(_ *Config, k *Cluster) {
-			k.Identity.Headers = IdentityHeaders{User: "Authorization", UID: "x-remote-group", ExtraPrefix: "X-Remote-"}
+			k.Identity.Headers = IdentityHeaders{User: []string{"X-Who", "Authorization"}, UID: []string{"x-remote-group"}, ExtraPrefix: []string{"X-Remote-"}}
 		}, []string{"clusters[0].identity.headers.user", "clusters[0].identity.headers.uid", "clusters[0].identity.headers.extra_prefix"}},
 		{"patterns", policy(Policy{Name: "p", Match: Match{Verbs: []string{"!watch", "read", "delete*"}, Resources: []string{"pods/log"}, APIGroups: []string{""}}}),
 			[]string{"clusters[0].policies[0].match.verbs[1]", "clusters[0].policies[0].match.resources[0]"}},

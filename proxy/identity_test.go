@@ -2,7 +2,10 @@ package proxy_test
 
 import (
 	"fmt"
+	"net/http"
+	"runtime"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -49,9 +52,9 @@ func TestConfiguredIdentityHeadersCannotBeForgedEither(t *testing.T) {
 	run(t, func(r *rig) {
 		r.StartScripted(1)
 		alice := r.Connect(caller{Cert: r.ClientCA.Client(r, "alice")})
-		custom := []string{"x-who", "forged", "x-team", "forged", "x-more-a", "forged"}
+		custom := []string{"x-who", "forged", "x-team", "forged", "x-club", "forged", "x-more-a", "forged", "x-also-b", "forged"}
 		roundTrip(r, alice, custom...).WantHeader("x-who", "forged")
-		r.Cluster().Identity.Headers = proxy.IdentityHeaders{User: "X-Who", Group: "X-Team", ExtraPrefix: "X-More-"}
+		r.Cluster().Identity.Headers = proxy.IdentityHeaders{User: []string{"X-Who"}, Group: []string{"X-Team", "X-Club"}, ExtraPrefix: []string{"X-More-", "X-Also-"}}
 		r.Reload()
 		wantNoForgery(r, roundTrip(r, alice, custom...).WantHeader("x-who", "alice"))
 		wantNoForgery(r, roundTrip(r, alice, forgeries...))
@@ -141,5 +144,40 @@ func TestLogHoldsNoCredential(t *testing.T) {
 		r.Sleep(2 * time.Second)
 		between(r, "warnings", r.Logged("level=WARN"), 2, 10)
 		equal(r, "lines with the token", r.Logged("secret"), 0)
+	})
+}
+
+// Request headers mean nothing under the certificate that impersonates, so the request would have kproxy's own rights.
+func TestReloadNeverMixesOneModesHeadersWithTheOthersCertificate(t *testing.T) {
+	run(t, func(r *rig) {
+		var mixed atomic.Int32
+		r.Serving(func(_ http.ResponseWriter, req *http.Request) {
+			if certs := req.TLS.PeerCertificates; len(certs) > 0 && req.URL.Path == pods &&
+				(certs[0].Subject.CommonName == "impersonator") == (req.Header.Get("X-Remote-User") != "") {
+				mixed.Add(1)
+			}
+		})
+		for i := range 2000 { // They make a reload take long enough for requests to meet it.
+			r.Cluster().Policies = append(r.Cluster().Policies, proxy.Policy{Name: fmt.Sprint("p", i), Match: proxy.Match{Users: []string{fmt.Sprint("u", i)}}})
+		}
+		r.Start()
+		other := proxy.Identity{Mode: "impersonate", ClientCAFile: r.Cluster().Identity.ClientCAFile}
+		other.ProxyCertFile, other.ProxyKeyFile = r.ClientCA.Client(r, "impersonator").Write(r, r.Dir, "impersonator")
+		alice := r.Connect(caller{Cert: r.ClientCA.Client(r, "alice")})
+		for range 10 {
+			r.Cluster().Identity, other = other, r.Cluster().Identity
+			reloaded := make(chan error, 1)
+			go func() { reloaded <- r.Server.Reload(r.Config) }()
+			var requests []*proxytest.Stream
+			for len(reloaded) == 0 && len(requests) < 500 {
+				requests = append(requests, alice.Get(pods))
+				runtime.Gosched()
+			}
+			r.Must(<-reloaded)
+			for _, s := range requests {
+				s.WantStatus(200)
+			}
+		}
+		equal(r, "requests with the other mode's certificate", mixed.Load(), 0)
 	})
 }

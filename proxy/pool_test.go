@@ -2,6 +2,7 @@ package proxy_test
 
 import (
 	"fmt"
+	"io"
 	"net/http"
 	"strings"
 	"sync/atomic"
@@ -159,6 +160,53 @@ func TestStrangersDisturbNoWatch(t *testing.T) {
 			watch.WantData(event(11))
 		}
 		equal(r, "watches opened", opened.Load(), 20)
+	})
+}
+
+// The apiserver answers OPTIONS * and a CORS preflight before it looks at the token.
+func TestAnswerToOptionsProvesNoToken(t *testing.T) {
+	run(t, func(r *rig) {
+		r.StartScripted(1)
+		stranger := r.Connect(caller{Token: "junk"})
+		stranger.Open(true, stranger.Head("OPTIONS", "*")...)
+		unproven := r.WantRequest().Respond(200, "").Peer
+		r.Sleep(0)
+		equal(r, "the token's lane", roundTrip(r, stranger).Peer, unproven)
+	})
+}
+
+func TestStrangerCannotPinAConnectionWithABody(t *testing.T) {
+	run(t, func(r *rig) {
+		r.StartScripted(1)
+		r.Connect(caller{}).Begin("OPTIONS", "*").WantRefusal(400, "cannot have a body")
+		r.WantNoRequest()
+	})
+}
+
+func TestPinnedConnectionsLockNoNewTokenOut(t *testing.T) {
+	run(t, func(r *rig) {
+		r.Serving(func(w http.ResponseWriter, req *http.Request) {
+			switch {
+			case req.Header.Get("Authorization") == "Bearer junk":
+				w.Header().Set("Connection", "close")
+				w.WriteHeader(http.StatusUnauthorized)
+			case strings.HasSuffix(req.URL.Path, "/selfsubjectreviews"):
+				_, _ = io.WriteString(w, `{"status":{"userInfo":{"username":"newcomer"}}}`)
+			default:
+				_, _ = io.Copy(io.Discard, req.Body)
+			}
+		})
+		r.Start()
+		for range 32 {
+			r.Connect(caller{Token: "slow-writer"}).Begin("POST", pods)
+			r.Sleep(30 * time.Millisecond)
+			r.Connect(caller{Token: "junk"}).Get(pods).WantStatus(401)
+		}
+		r.Sleep(time.Second)
+		r.Within(100*time.Millisecond, func() {
+			r.Connect(caller{Token: "new"}).Get(pods).WantStatus(200)
+			r.Connect(caller{Token: "junk"}).Get(pods).WantRefusal(401, "does not accept the bearer token")
+		})
 	})
 }
 

@@ -160,6 +160,19 @@ func TestBackendOfAnotherClusterWithTheSameCertificates(t *testing.T) {
 	harness.Eventually(t, func(context.Context) error { return outcome(s.command(t), false, "belong to different clusters") })
 }
 
+func TestEveryHeaderThatTheAPIServerBelievesMustBeListed(t *testing.T) {
+	s := newSetUp(t)
+	// The cluster remembers every name that an apiserver has ever had, so this one gets a store of its own.
+	server := s.cp.APIServers[1]
+	harness.Check(t, server.Restart(t.Context(), "--etcd-prefix=/headers", "--requestheader-group-headers=X-Teams"))
+	s.backends = fmt.Sprintf("%q", server.Address)
+	harness.Eventually(t, func(context.Context) error {
+		return outcome(s.command(t), false, `"X-Teams", which a certificate user could forge`, "add it to identity.headers.group")
+	})
+	s.identity += ", headers: {group: [X-Remote-Group, X-Teams]}"
+	wantPass(t, s.command(t), "No problem found")
+}
+
 func TestImpersonationWithTheShippedRole(t *testing.T) {
 	s := newSetUp(t)
 	s.identity = "mode: impersonate, " + s.withProxy(t, s.cp.PKI.CA.User("kproxy"))

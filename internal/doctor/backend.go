@@ -83,7 +83,9 @@ func (b *backend) check(ctx context.Context) {
 	readers := []caller{base}
 	if hasCredential && b.checkTrust(ctx, asProxy, auth) {
 		asProxy.fields = auth.Assert(&identity.User{Name: checkUser, Groups: []string{"system:masters"}})
-		readers = append(readers, asProxy)
+		if readers = append(readers, asProxy); !opts.Impersonate {
+			b.checkHeaderNames(ctx, asProxy, auth)
+		}
 	}
 	b.findLandmarks(ctx, readers)
 }

@@ -30,10 +30,7 @@ func (d *doctor) checkCluster(ctx context.Context, cfg proxy.Cluster) []*section
 		ClientCA:    d.ca(id.ClientCAFile),
 		ProxyCert:   d.pair(id.ProxyCertFile, id.ProxyKeyFile),
 		ProxyToken:  d.token(id.ProxyTokenFile),
-		UserHeader:  id.Headers.User,
-		GroupHeader: id.Headers.Group,
-		UIDHeader:   id.Headers.UID,
-		ExtraPrefix: id.Headers.ExtraPrefix,
+		Headers:     identity.Headers(id.Headers),
 	}
 
 	whole := &section{title: "Cluster " + cfg.Name}

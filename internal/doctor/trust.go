@@ -2,9 +2,11 @@ package doctor
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 
 	"github.com/kproxy/kproxy/internal/identity"
 	"github.com/kproxy/kproxy/internal/stream"
@@ -31,7 +33,7 @@ func (b *backend) checkTrust(ctx context.Context, asProxy caller, auth *identity
 	seen, r := asProxy.whoAmI(ctx)
 	switch {
 	case seen.Username == checkUser && seen.Groups != nil && !slices.Contains(seen.Groups, checkGroup):
-		b.fail("it takes users from kproxy, but loses their groups", "make identity.headers.group one of its --requestheader-group-headers")
+		b.fail("it takes users from kproxy, but loses their groups", "list its --requestheader-group-headers in identity.headers.group")
 	case seen.Username == checkUser && opts.Impersonate:
 		b.checkAccessReviews(ctx, auth, user)
 		return true
@@ -49,11 +51,32 @@ func (b *backend) checkTrust(ctx context.Context, asProxy caller, auth *identity
 		leaf := opts.ProxyCert.Get().Leaf
 		b.fail("it does not trust the proxy certificate, so certificate users would be refused",
 			fmt.Sprintf("its --requestheader-client-ca-file must hold the issuer %q, its --requestheader-allowed-names %q, "+
-				"and its --requestheader-username-headers %q", leaf.Issuer.CommonName, leaf.Subject.CommonName, opts.UserHeader))
+				"and its --requestheader-username-headers %q", leaf.Issuer.CommonName, leaf.Subject.CommonName, opts.Headers.User[0]))
 	default:
 		b.fail("cannot tell whether it trusts kproxy: "+r.String(), "read the apiserver's log")
 	}
 	return false
+}
+
+// checkHeaderNames looks for a header that the apiserver believes and kproxy would let a client send.
+func (b *backend) checkHeaderNames(ctx context.Context, reader caller, auth *identity.Authenticator) {
+	var published struct{ Data map[string]string }
+	if r := reader.get(ctx, "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"); !r.decode(&published) {
+		b.warn("cannot read which identity headers it believes: "+r.String(), "make sure that identity.headers has every name in its --requestheader-* flags")
+		return
+	}
+	for _, list := range []struct{ flag, key string }{
+		{"requestheader-username-headers", "user"}, {"requestheader-group-headers", "group"},
+		{"requestheader-uid-headers", "uid"}, {"requestheader-extra-headers-prefix", "extra_prefix"},
+	} {
+		var names []string
+		_ = json.Unmarshal([]byte(published.Data[list.flag]), &names) // An unset flag has no entry.
+		for _, name := range names {
+			if !auth.Reserved(strings.ToLower(name)) {
+				b.fail(fmt.Sprintf("the cluster's --%s has %q, which a certificate user could forge", list.flag, name), "add it to identity.headers."+list.key)
+			}
+		}
+	}
 }
 
 func (b *backend) checkAccessReviews(ctx context.Context, auth *identity.Authenticator, user *identity.User) {

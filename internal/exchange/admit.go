@@ -47,6 +47,11 @@ func (x *exchange) beginLocked(req *stream.Request) {
 		x.refuseLocked(http.StatusBadRequest, 0, reason.BadRequest, err.Error())
 		return
 	}
+	if x.target == "*" && req.HasBody {
+		// The apiserver would wait for the body with no timeout, and without asking who sends it.
+		x.refuseLocked(http.StatusBadRequest, 0, reason.BadRequest, "OPTIONS * cannot have a body")
+		return
+	}
 	x.classifyLocked(&info, rules)
 	if x.up.Meter.Tracing() {
 		fields, info := x.profile.fields, info
@@ -105,14 +110,28 @@ func (x *exchange) consultPoliciesLocked(rules *Rules) {
 		x.applyPoliciesLocked(rules.Policies, user)
 		return
 	}
+	if !identity.Reviewable(p.token) {
+		// The apiserver ignores white space in a JWT, so each spelling would have limits of its own.
+		x.refuseLocked(http.StatusBadRequest, 0, reason.BadRequest,
+			"the bearer token has white space or is above 32 KiB, so policies cannot learn its user; send it as issued, or get a shorter one")
+		return
+	}
+	x.reviewTokenLocked(rules.Auth, func(user *identity.User) { x.applyPoliciesLocked(rules.Policies, user) })
+}
+
+// reviewTokenLocked turns a token away that the apiserver rejects. Otherwise it calls then, with the user if that is known.
+func (x *exchange) reviewTokenLocked(auth *identity.Authenticator, then func(*identity.User)) {
+	p := x.profile
+	x.rare().reviewed = true
 	x.vetLocked(nameTimeout, func(ctx context.Context) func() {
-		user, rejected := rules.Auth.AwaitName(ctx, p.tokenKey, p.token)
+		user, rejected := auth.AwaitName(ctx, p.tokenKey, p.token)
 		return func() {
-			if rejected {
-				x.refuseLocked(http.StatusUnauthorized, 0, reason.Unauthorized, "the apiserver does not accept the bearer token")
-			} else {
-				x.applyPoliciesLocked(rules.Policies, user)
+			if !rejected {
+				then(user)
+				return
 			}
+			x.turnAwayLocked(http.StatusUnauthorized, reason.Unauthorized, "the apiserver does not accept the bearer token")
+			x.advanceLocked(nil)
 		}
 	})
 }
@@ -168,7 +187,7 @@ func (x *exchange) clearedLocked(now age) bool {
 		return false
 	}
 	auth := x.up.Rules().Auth
-	if now > 0 {
+	if x.clearedBy = auth; now > 0 || auth != x.profile.auth {
 		if err := x.recheck(auth, x.started.Add(now)); err != nil {
 			x.turnAwayLocked(http.StatusUnauthorized, reason.Unauthorized, err.Error())
 			return false
@@ -216,19 +235,19 @@ func (x *exchange) turnAwayLocked(status int, why reason.Reason, problem string)
 }
 
 // credentials appends the header lines of an attempt to room, unless the profile's will do, and picks its lane.
-func (x *exchange) credentials(room stream.Fields) (stream.Fields, pool.Lane) {
-	p, auth, e := x.profile, x.up.Rules().Auth, x.extras()
-	lane := pool.Anonymous
+func (x *exchange) credentials(auth *identity.Authenticator, room stream.Fields) (stream.Fields, pool.Via) {
+	p, e := x.profile, x.extras()
+	via := pool.Via{Lane: pool.Anonymous}
 	switch {
 	case x.user != nil:
-		lane = pool.Certificate
+		via = pool.Via{Lane: pool.Certificate, Cert: auth.ProxyCert()}
 	case p.hasToken && auth.Proven(p.tokenKey):
-		lane = pool.Token
+		via.Lane = pool.Token
 	case p.hasToken:
-		lane = pool.Unproven
+		via.Lane = pool.Unproven
 	}
 	if x.user == nil && x.watch == nil && e.span == nil && auth == p.auth {
-		return p.fields, lane
+		return p.fields, via
 	}
 
 	lends := x.user != nil && auth.NeedsAuthorization(p.fields)
@@ -252,7 +271,7 @@ func (x *exchange) credentials(room stream.Fields) (stream.Fields, pool.Lane) {
 	case x.user != nil:
 		room = append(room, auth.Assert(x.user)...)
 	}
-	return room, lane
+	return room, via
 }
 
 // learn notes what a response says about the token, which decides its lane from now on.
@@ -261,6 +280,7 @@ func (x *exchange) learn(status int, lane pool.Lane) {
 	case lane != pool.Token && lane != pool.Unproven:
 	case status == http.StatusUnauthorized:
 		x.up.Rules().Auth.Forget(x.profile.tokenKey)
+	case x.method == http.MethodOptions: // "*" and a CORS preflight are answered before authentication
 	case status/100 == 2 || status == http.StatusSwitchingProtocols:
 		x.up.Rules().Auth.Prove(x.profile.tokenKey)
 	}

@@ -7,6 +7,7 @@ import (
 	"github.com/kproxy/kproxy/balancer"
 	"github.com/kproxy/kproxy/internal/cluster"
 	"github.com/kproxy/kproxy/internal/h2"
+	"github.com/kproxy/kproxy/internal/identity"
 	"github.com/kproxy/kproxy/internal/kube"
 	"github.com/kproxy/kproxy/internal/pool"
 	"github.com/kproxy/kproxy/internal/reason"
@@ -47,18 +48,21 @@ type heldHead struct {
 	fields stream.Fields
 }
 
-// openLocked starts an attempt, or returns nil if the backend's pool has no room for it.
+// openLocked starts an attempt that clearedLocked has allowed, or returns nil if the backend's pool has no room for it.
 func (x *exchange) openLocked(b *cluster.Backend, turn *cluster.Turn, target string) *attempt {
 	var room [24]stream.Field
-	a := &attempt{x: x, backend: b, turn: turn}
-	req := stream.Request{Method: x.method, Authority: x.profile.authority, Target: target, Length: x.upload.declared, HasBody: x.upload.hasBody}
-	req.Fields, a.lane = x.credentials(room[:0])
+	fields, via := x.credentials(x.clearedBy, room[:0])
+	a := &attempt{x: x, backend: b, turn: turn, lane: via.Lane}
+	req := stream.Request{Method: x.method, Authority: x.profile.authority, Target: target, Fields: fields, Length: x.upload.declared, HasBody: x.upload.hasBody}
 	if x.kind == cluster.Tunnel {
-		x.extra.tunnel.dialLocked(a, slices.Clone(req.Fields))
+		x.extra.tunnel.dialLocked(a, via, slices.Clone(req.Fields))
 	} else {
 		var s *h2.Stream
-		if s, a.conn = b.Pool.Open(a.lane, &req, !x.repeatable, a); s == nil {
-			turn.Leave()
+		if s, a.conn = b.Pool.Open(via, &req, !x.repeatable, a); s == nil {
+			if turn.Leave(); via.Lane == pool.Unproven && !x.extras().reviewed {
+				// Others may keep this lane at its limit. A review needs no lane, and proves a good token.
+				x.reviewTokenLocked(x.clearedBy, func(*identity.User) { x.advanceLocked(nil) })
+			}
 			return nil
 		}
 		a.stream = s

@@ -54,13 +54,13 @@ func (e *errand) run(ctx context.Context, x *exchange, b *cluster.Backend) (resu
 	}
 	// A slow answer must not keep moves at the gate.
 	defer time.AfterFunc(time.Second, turn.Leave).Stop()
-	req, lane, lent := x.lend(e)
+	req, via, lent := x.lend(e)
 	if !lent {
 		return result, false
 	}
 	r := &errandRun{errand: e, budget: x.budget(), answered: make(chan struct{}), finished: make(chan struct{})}
 	r.mu.Lock()
-	s, _ := b.Pool.Open(lane, &req, false, r)
+	s, _ := b.Pool.Open(via, &req, false, r)
 	r.stream = s
 	r.mu.Unlock()
 	if s == nil {
@@ -85,19 +85,19 @@ func (e *errand) run(ctx context.Context, x *exchange, b *cluster.Backend) (resu
 		}
 	}
 	result = r.close()
-	x.learn(result.status, lane)
+	x.learn(result.status, via.Lane)
 	return result, true
 }
 
 // lend returns an errand's request in the name of the watch's user, while the watch is open and the user valid.
-func (x *exchange) lend(e *errand) (req stream.Request, lane pool.Lane, ok bool) {
+func (x *exchange) lend(e *errand) (req stream.Request, via pool.Via, ok bool) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	auth := x.up.Rules().Auth
 	if x.done || x.recheck(auth, time.Now()) != nil || x.user != nil && auth.NeedsAuthorization(x.profile.fields) {
-		return req, lane, false
+		return req, via, false
 	}
-	fields, lane := x.credentials(nil)
+	fields, via := x.credentials(auth, nil)
 	fields = slices.DeleteFunc(fields, func(f stream.Field) bool {
 		switch f.Name {
 		case "user-agent", "audit-id", "traceparent", "tracestate", "kubectl-command", "kubectl-session":
@@ -109,7 +109,7 @@ func (x *exchange) lend(e *errand) (req stream.Request, lane pool.Lane, ok bool)
 	if e.accept != "" {
 		fields = append(fields, stream.Field{Name: "accept", Value: e.accept})
 	}
-	return stream.Request{Method: http.MethodGet, Authority: x.profile.authority, Target: e.target, Fields: fields, Length: -1}, lane, true
+	return stream.Request{Method: http.MethodGet, Authority: x.profile.authority, Target: e.target, Fields: fields, Length: -1}, via, true
 }
 
 // errandRun is the handler of an errand's stream.

@@ -47,6 +47,7 @@ type exchange struct {
 	// current is the attempt that answers, or is expected to. rival is a second try beside it:
 	// a resent read, or the stream that a watch is moving to.
 	current, rival *attempt
+	clearedBy      *identity.Authenticator // which allowed the next attempt, and so must vouch for it
 	search         *search
 	upload         upload
 	watch          *watchState // of a watch only
@@ -77,6 +78,7 @@ type extra struct {
 	stopVetting context.CancelFunc
 	// mayImpersonate is good for one attempt.
 	mayImpersonate bool
+	reviewed       bool // the request has waited for a review of its token
 }
 
 // rare returns the extras for writing.

@@ -7,6 +7,7 @@ import (
 
 	"github.com/kproxy/kproxy/healthcheck"
 	"github.com/kproxy/kproxy/internal/cluster"
+	"github.com/kproxy/kproxy/internal/pool"
 	"github.com/kproxy/kproxy/internal/reason"
 	"github.com/kproxy/kproxy/internal/socket"
 	"github.com/kproxy/kproxy/internal/stream"
@@ -45,7 +46,7 @@ func (t *Tunnel) Dialled() <-chan struct{} { return t.dialled }
 func (t *Tunnel) Context() context.Context { return t.ctx }
 
 // dialLocked needs no PING before it writes: a handshake that has just finished proves the backend alive.
-func (t *Tunnel) dialLocked(a *attempt, fields stream.Fields) {
+func (t *Tunnel) dialLocked(a *attempt, via pool.Via, fields stream.Fields) {
 	x := t.x
 	settings := x.up.Settings()
 	_, roundTrip := a.backend.Pool.Stats()
@@ -55,7 +56,7 @@ func (t *Tunnel) dialLocked(a *attempt, fields stream.Fields) {
 		defer x.confinePanic()
 		ctx, cancel := context.WithTimeout(t.ctx, timeout)
 		defer cancel()
-		sock, conn, err := settings.Dialer.DialHTTP1(ctx, a.backend.Address, a.lane)
+		sock, conn, err := settings.Dialer.DialTunnel(ctx, a.backend.Address, via)
 		if err == nil {
 			context.AfterFunc(t.ctx, func() { _ = sock.Close() })
 		}

@@ -1,6 +1,7 @@
 package identity
 
 import (
+	"crypto/tls"
 	"slices"
 	"strings"
 	"unique"
@@ -24,6 +25,31 @@ const (
 
 func (h *headerNames) has(name string) bool {
 	return name == h.user || name == h.group || name == h.uid || strings.HasPrefix(name, h.extraPrefix)
+}
+
+// Headers are the names from which the apiserver reads a user. An empty list means the conventional name.
+type Headers struct{ User, Group, UID, ExtraPrefix []string }
+
+func (h *Headers) first() headerNames {
+	first := func(names []string, fallback string) string {
+		if len(names) == 0 {
+			return fallback
+		}
+		return strings.ToLower(names[0])
+	}
+	return headerNames{
+		first(h.User, conventional.user), first(h.Group, conventional.group),
+		first(h.UID, conventional.uid), first(h.ExtraPrefix, conventional.extraPrefix),
+	}
+}
+
+func (h *Headers) have(name string) bool {
+	same := func(listed string) bool { return len(listed) == len(name) && strings.EqualFold(listed, name) }
+	begins := func(prefix string) bool {
+		return len(prefix) <= len(name) && strings.EqualFold(prefix, name[:len(prefix)])
+	}
+	return slices.ContainsFunc(h.User, same) || slices.ContainsFunc(h.Group, same) ||
+		slices.ContainsFunc(h.UID, same) || slices.ContainsFunc(h.ExtraPrefix, begins)
 }
 
 // assertion is a user's lines, with what they were made from.
@@ -60,8 +86,11 @@ func (a *Authenticator) Assert(u *User) stream.Fields {
 
 // Reserved reports whether a header could claim an identity, so that no client may send it.
 func (a *Authenticator) Reserved(lowerName string) bool {
-	return conventional.has(lowerName) || a.configured.has(lowerName)
+	return conventional.has(lowerName) || a.opts.Headers.have(lowerName)
 }
+
+// ProxyCert returns the certificate under which the lines of Assert mean what they should, or nil.
+func (a *Authenticator) ProxyCert() *tls.Certificate { return a.opts.ProxyCert.Get() }
 
 // Credential returns the proxy token's line, or nothing.
 func (a *Authenticator) Credential() stream.Fields { return bearerLine(a.opts.ProxyToken.Get()) }

@@ -147,7 +147,7 @@ func TestCertificateThatCannotBePassedOn(t *testing.T) {
 
 func TestAssert(t *testing.T) {
 	f := newFixture(t)
-	f.UserHeader = "X-Who"
+	f.Headers.User = []string{"X-Who", "X-Second"}
 	a := New(f.Options, nil, quiet)
 	cert := f.ca.Issue(t, testpki.Spec{Name: "ann", Groups: []string{"dev"}, ExtraNames: uids("7")})
 	id := fmt.Sprintf("X509SHA256=%x", sha256.Sum256(cert.Chain[0].Raw))

@@ -7,10 +7,8 @@
 package identity
 
 import (
-	"cmp"
 	"log/slog"
 	"net/http"
-	"strings"
 	"sync/atomic"
 	"unique"
 
@@ -27,8 +25,7 @@ type Options struct {
 	ProxyToken *keyfile.Token
 	// RequiredCA, unless nil, must have issued every client's certificate.
 	RequiredCA *keyfile.CA
-	// The names of the request headers; empty means the conventional one.
-	UserHeader, GroupHeader, UIDHeader, ExtraPrefix string
+	Headers    Headers
 	// Plain and Privileged reach some living backend, without and with the proxy certificate.
 	Plain, Privileged http.RoundTripper
 }
@@ -37,11 +34,10 @@ type Options struct {
 type Authenticator struct {
 	opts Options
 	log  *slog.Logger
-	// configured are the apiserver's request headers; asserted are the names that carry a user in this mode.
-	configured headerNames
-	asserted   unique.Handle[headerNames]
-	probe      *User
-	tokens     *tokens
+	// asserted are the names that carry a user in this mode.
+	asserted unique.Handle[headerNames]
+	probe    *User
+	tokens   *tokens
 	// accessSlots bounds the access reviews in flight.
 	accessSlots chan struct{}
 	closed      atomic.Bool
@@ -50,21 +46,15 @@ type Authenticator struct {
 // New returns an Authenticator. It shares what previous, which may be nil, knows about tokens.
 func New(o Options, previous *Authenticator, log *slog.Logger) *Authenticator {
 	a := &Authenticator{
-		opts: o,
-		log:  log,
-		configured: headerNames{
-			user:        strings.ToLower(cmp.Or(o.UserHeader, conventional.user)),
-			group:       strings.ToLower(cmp.Or(o.GroupHeader, conventional.group)),
-			uid:         strings.ToLower(cmp.Or(o.UIDHeader, conventional.uid)),
-			extraPrefix: strings.ToLower(cmp.Or(o.ExtraPrefix, conventional.extraPrefix)),
-		},
+		opts:        o,
+		log:         log,
 		probe:       &User{Name: probeUser},
 		accessSlots: make(chan struct{}, accessReviewSlots),
 	}
 	if o.Impersonate {
 		a.asserted = unique.Make(impersonation)
 	} else {
-		a.asserted = unique.Make(a.configured)
+		a.asserted = unique.Make(o.Headers.first())
 		// The apiserver takes request headers only from a certificate.
 		a.opts.ProxyToken = nil
 	}

@@ -90,7 +90,7 @@ func (a *Authenticator) startReview(k TokenKey, token string, awaited bool) *rev
 	if !known && !a.Proven(k) {
 		queue, guess = &t.unproven, !awaited
 	}
-	if guess && (queue.queued >= reviewSlots || t.guesses.Tokens() < 1) || queue.queued >= maxQueued || !reviewable(token) {
+	if guess && (queue.queued >= reviewSlots || t.guesses.Tokens() < 1) || queue.queued >= maxQueued || !Reviewable(token) {
 		return nil
 	}
 
@@ -117,8 +117,8 @@ func (a *Authenticator) startReview(k TokenKey, token string, awaited bool) *rev
 	return r
 }
 
-// reviewable reports whether Authorization can carry token unchanged. One from a subprotocol can hold anything.
-func reviewable(token string) bool {
+// Reviewable reports whether token can ever get a name: it is small enough, and Authorization can carry it unchanged.
+func Reviewable(token string) bool {
 	return len(token) <= maxTokenSize && !strings.ContainsFunc(token, func(r rune) bool { return r == ' ' || isControl(r) })
 }
 

@@ -42,13 +42,7 @@ func (c *Conn) Retired() bool { return c.retired.Load() }
 // Silent reports whether the connection has left a PING unanswered for too long.
 func (c *Conn) Silent() bool { return c.silent.Load() }
 
-// presentsProxyCert reports whether the connection has the certificate that its lane calls for now. That cannot wait
-// for Tick: without it, the apiserver would take a user that kproxy asserts for an anonymous one.
-func (c *Conn) presentsProxyCert() bool {
-	return c.lane != Certificate || c.trust.cert == c.pool.owner.Dialer().ProxyCert.Get()
-}
-
-func (p *Pool) dialLocked(lane Lane) *Conn {
+func (p *Pool) dialLocked(via Via) *Conn {
 	if p.closed || len(p.conns) >= maxConns {
 		return nil
 	}
@@ -57,7 +51,7 @@ func (p *Pool) dialLocked(lane Lane) *Conn {
 		p.quietSince = now
 	}
 	dialer := p.owner.Dialer()
-	c := &Conn{pool: p, lane: lane, trust: dialer.Trust(lane), dialed: latest(now, p.lanes[lane].nextDial), lastBusy: now}
+	c := &Conn{pool: p, lane: via.Lane, trust: dialer.trustWith(via.Cert), dialed: latest(now, p.lanes[via.Lane].nextDial), lastBusy: now}
 	c.client = h2.NewClient(p.limits, p.streamLimit, c)
 	p.conns = append(p.conns, c)
 	var ctx context.Context

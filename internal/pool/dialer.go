@@ -29,6 +29,14 @@ const (
 	laneCount
 )
 
+// Via is the kind of connection that a client's request needs.
+type Via struct {
+	Lane Lane
+	// Cert is what the request's identity headers were made for, and nil outside the Certificate lane. During a reload
+	// the Dialer may hold another, under which the apiserver would take the user for nobody, or for kproxy itself.
+	Cert *tls.Certificate
+}
+
 // Dialer makes TLS connections to one cluster's backends. It is not changed once in use.
 type Dialer struct {
 	Connect    func(ctx context.Context, network, address string) (net.Conn, error)
@@ -47,20 +55,28 @@ type Trust struct {
 
 // Trust is what a connection of lane would be made with now.
 func (d *Dialer) Trust(lane Lane) Trust {
-	t := Trust{roots: d.RootCAs.Get(), serverName: d.ServerName}
 	if lane == Certificate {
-		t.cert = d.ProxyCert.Get()
+		return d.trustWith(d.ProxyCert.Get())
 	}
-	return t
+	return d.trustWith(nil)
 }
 
-// DialHTTP1 returns a connection of its own, for a tunnel, a probe or one of kproxy's calls.
+func (d *Dialer) trustWith(cert *tls.Certificate) Trust {
+	return Trust{roots: d.RootCAs.Get(), serverName: d.ServerName, cert: cert}
+}
+
+// DialHTTP1 returns a connection of its own, for a probe or one of kproxy's calls.
 func (d *Dialer) DialHTTP1(ctx context.Context, address string, lane Lane) (*socket.Conn, *tls.Conn, error) {
+	return d.DialTunnel(ctx, address, Via{lane, d.Trust(lane).cert})
+}
+
+// DialTunnel returns an HTTP/1.1 connection of its own for a client's request.
+func (d *Dialer) DialTunnel(ctx context.Context, address string, via Via) (*socket.Conn, *tls.Conn, error) {
 	sock, err := d.connect(ctx, address)
 	if err != nil {
 		return nil, nil, err
 	}
-	conn, err := d.handshake(ctx, sock, address, d.Trust(lane), "http/1.1")
+	conn, err := d.handshake(ctx, sock, address, d.trustWith(via.Cert), "http/1.1")
 	return sock, conn, err
 }
 

@@ -72,8 +72,9 @@ func New(address string, limits *h2.Limits, owner Owner) *Pool {
 
 // Open starts a request, dialling if no connection has room. It returns nil if the pool may not grow.
 // With confirm, the request leaves only once the backend has just shown that it is alive.
-func (p *Pool) Open(lane Lane, req *stream.Request, confirm bool, h stream.ResponseHandler) (*h2.Stream, *Conn) {
-	if c := p.latest[lane].Load(); c != nil && c.presentsProxyCert() {
+func (p *Pool) Open(via Via, req *stream.Request, confirm bool, h stream.ResponseHandler) (*h2.Stream, *Conn) {
+	lane := via.Lane
+	if c := p.latest[lane].Load(); c != nil && c.trust.cert == via.Cert {
 		if s := c.client.Open(req, confirm, h); s != nil {
 			return s, c
 		}
@@ -82,7 +83,7 @@ func (p *Pool) Open(lane Lane, req *stream.Request, confirm bool, h stream.Respo
 	defer p.mu.Unlock()
 	barred := false
 	for _, c := range p.conns {
-		if c.lane == lane && !c.Retired() && c.presentsProxyCert() {
+		if c.lane == lane && !c.Retired() && c.trust.cert == via.Cert {
 			if s := c.client.Open(req, confirm, h); s != nil {
 				p.latest[lane].Store(c)
 				return s, c
@@ -93,7 +94,7 @@ func (p *Pool) Open(lane Lane, req *stream.Request, confirm bool, h stream.Respo
 	if barred || lane >= Unproven && p.lanes[lane].retired >= maxRetired[lane] {
 		return nil, nil
 	}
-	c := p.dialLocked(lane)
+	c := p.dialLocked(via)
 	if c == nil {
 		return nil, nil
 	}
@@ -112,7 +113,7 @@ func (p *Pool) warmLocked() {
 	usable := func(c *Conn) bool { return !c.Retired() && (!c.ready || !c.Silent()) }
 	if time.Since(p.lastWarm) >= warmGap && !slices.ContainsFunc(p.conns, usable) {
 		p.lastWarm = time.Now()
-		p.dialLocked(Token)
+		p.dialLocked(Via{Lane: Token})
 	}
 }
 
