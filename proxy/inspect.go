@@ -4,8 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 
-	"github.com/kproxy/kproxy/internal/cluster"
 	"github.com/kproxy/kproxy/internal/hostname"
 	"github.com/kproxy/kproxy/internal/inspect"
 	"github.com/kproxy/kproxy/internal/version"
@@ -86,38 +86,57 @@ func (s *inspector) SetDrained(name, backend string, drained, force bool) error 
 	// Two drains at once must not each leave the other as the last healthy backend.
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	var found []*cluster.Backend
+	var found []*clusterPlan
 	for _, c := range s.plan.Load().clusters {
-		b := c.up.Find(address)
-		if b == nil || name != "" && name != c.config.Name {
+		if name != "" && name != c.config.Name {
 			continue
 		}
-		if err := c.up.CheckDrain(b, drained, force); err != nil {
-			return err
+		if b := c.up.Find(address); b != nil {
+			if err := c.up.CheckDrain(b, drained, force); err != nil {
+				return err
+			}
+		} else if !slices.Contains(c.up.Drains(), address) {
+			continue
 		}
-		found = append(found, b)
+		found = append(found, c)
 	}
 	if found == nil {
 		return fmt.Errorf("backend %s: %w; kproxy status lists the backends", address, inspect.ErrNotFound)
 	}
-	for _, b := range found {
-		b.SetDrained(drained)
+	for _, c := range found {
+		c.up.SetDrained(address, drained)
 	}
 	return nil
 }
 
-func (s *inspector) Remember(name, source string, addresses []string) {
-	c := s.plan.Load().byName[name]
+func (s *inspector) Memories() (memories []inspect.Memory) {
+	for _, c := range s.plan.Load().clusters {
+		m := inspect.Memory{Cluster: c.config.Name, Drains: c.up.Drains()}
+		if status := c.discoveryStatus(); status != nil {
+			c.mu.Lock()
+			m.Source, m.Discovered = status.Source, c.discovered
+			c.mu.Unlock()
+		}
+		memories = append(memories, m)
+	}
+	return memories
+}
+
+func (s *inspector) Remember(m inspect.Memory) {
+	c := s.plan.Load().byName[m.Cluster]
 	if c == nil {
 		return
 	}
-	if status := c.discoveryStatus(); status == nil || status.Source != source {
+	for _, address := range m.Drains {
+		c.up.SetDrained(address, true)
+	}
+	if status := c.discoveryStatus(); status == nil || status.Source != m.Source {
 		return
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.discovered == nil {
-		c.discovered = addresses
+		c.discovered = m.Discovered
 		c.setMembersLocked()
 	}
 }

@@ -4,7 +4,10 @@ import (
 	"net/http"
 	"net/netip"
 	"net/url"
+	"regexp"
 	"strings"
+
+	"github.com/kproxy/kproxy/internal/inspect"
 )
 
 // access decides who may use a route. Each method returns why not, or "".
@@ -32,6 +35,18 @@ func (a access) refuseUsers(r *http.Request) string {
 		return "what names a user is served only on the Unix socket; use admin.socket, or set admin.expose_users"
 	}
 	return a.refuseForeignSite(r)
+}
+
+var quoted = regexp.MustCompile(`"(\\.|[^"\\])*"`)
+
+// hideQuotes removes what a status quotes from the configuration file or from an apiserver, which may name a user.
+func hideQuotes(s *inspect.Status) {
+	s.Config.ReloadError = quoted.ReplaceAllLiteralString(s.Config.ReloadError, `"…"`)
+	for _, c := range s.Clusters {
+		if c.Discovery != nil {
+			c.Discovery.Problem = quoted.ReplaceAllLiteralString(c.Discovery.Problem, `"…"`)
+		}
+	}
 }
 
 func (a access) refuseProfile(r *http.Request) string {

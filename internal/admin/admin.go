@@ -63,7 +63,13 @@ func (a *Admin) handler(trusted bool) http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /livez", a.live)
 	mux.HandleFunc("GET /readyz", a.ready)
-	mux.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) { reply(w, a.options.Server.Status()) })
+	mux.HandleFunc("GET /status", func(w http.ResponseWriter, r *http.Request) {
+		status := a.options.Server.Status()
+		if allow.refuseUsers(r) != "" {
+			hideQuotes(&status)
+		}
+		reply(w, status)
+	})
 	mux.Handle("GET /metrics", a.options.Server.Metrics())
 
 	mux.Handle("GET /{$}", pageFile("index.html"))

@@ -88,11 +88,6 @@ func (b *Backend) Since() time.Time { return b.view.Load().since }
 // Count adds delta to the open streams of a kind.
 func (b *Backend) Count(kind Kind, delta int32) { b.streams[kind].Add(delta) }
 
-// SetDrained takes an operator's command.
-func (b *Backend) SetDrained(drained bool) {
-	b.update(func(b *Backend) { b.drainedByCommand = drained })
-}
-
 // update applies an observation or an order, and publishes the state that follows.
 func (b *Backend) update(change func(*Backend)) {
 	b.mu.Lock()

@@ -82,6 +82,8 @@ type Cluster struct {
 	// Take mu before a backend's lock.
 	mu      sync.Mutex
 	history history
+	// drains are the addresses that a command has drained. An apiserver may be unlisted while it restarts.
+	drains []string
 }
 
 // New starts a cluster with no backends.
@@ -120,7 +122,9 @@ func (c *Cluster) SetMembers(members []Member) {
 		}
 		listed[backends[i]] = true
 		backends[i].labels.Store(&m.Labels)
-		backends[i].update(func(b *Backend) { b.removed, b.drainedByConfig = false, m.Drained })
+		backends[i].update(func(b *Backend) {
+			b.removed, b.drainedByConfig, b.drainedByCommand = false, m.Drained, slices.Contains(c.drains, m.Address)
+		})
 	}
 	c.backends.Store(&backends)
 	for _, b := range backends {
@@ -151,10 +155,29 @@ func (c *Cluster) Find(address string) *Backend {
 	return nil
 }
 
+// SetDrained takes an operator's command, which holds for the address whether or not it is listed.
+func (c *Cluster) SetDrained(address string, drained bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.drains = slices.DeleteFunc(c.drains, func(other string) bool { return other == address }); drained {
+		c.drains = append(c.drains, address)
+	}
+	if b := c.Find(address); b != nil {
+		b.update(func(b *Backend) { b.drainedByCommand = drained })
+	}
+}
+
+// Drains returns the addresses that a command has drained.
+func (c *Cluster) Drains() []string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Clone(c.drains)
+}
+
 // CheckDrain says why b should not be drained, or why it cannot be undrained.
 func (c *Cluster) CheckDrain(b *Backend, drained, force bool) error {
 	status := b.Status()
-	if !drained && status.State == healthcheck.Drained.String() && !status.DrainedByCommand {
+	if !drained && status.State == healthcheck.Drained.String() && !status.DrainedByCommand && !status.Removed {
 		return fmt.Errorf("cluster %s: the configuration keeps %s drained; change the file and reload", c.Name, b.Address)
 	}
 	if !drained || force || b.State() == healthcheck.Drained {
@@ -187,6 +210,7 @@ func (c *Cluster) Status() inspect.Cluster {
 	for _, b := range c.Backends() {
 		status.Backends = append(status.Backends, b.Status())
 	}
+	status.AbsentDrains = slices.DeleteFunc(c.Drains(), func(address string) bool { return c.Find(address) != nil })
 	best := c.Best(nil)
 	status.FailOpen = best == healthcheck.Unready || best == healthcheck.Suspect
 	return status

@@ -126,16 +126,21 @@ func Undrain(ctx context.Context, w io.Writer, proxy Proxy, cluster, backend str
 	if err != nil {
 		return err
 	}
+	listed := false
 	for _, c := range status.Clusters {
 		for _, b := range c.Backends {
-			if b.Address != backend || cluster != "" && c.Name != cluster {
+			if b.Address != backend || b.Removed || cluster != "" && c.Name != cluster {
 				continue
 			}
 			if b.State == "drained" {
 				return fmt.Errorf("the configuration keeps %s drained in cluster %s; change it there and reload", backend, c.Name)
 			}
 			line(w, "%s is back in cluster %s, and is %s.", backend, c.Name, b.State)
+			listed = true
 		}
+	}
+	if !listed {
+		line(w, "%s is no longer drained, and serves once it is listed again.", backend)
 	}
 	return nil
 }

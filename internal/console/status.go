@@ -118,6 +118,9 @@ func attention(s inspect.Status, now time.Time) (notes []string) {
 		if d := c.Discovery; d != nil {
 			note(d.Problem != "", "cluster %s, discovery by %s: %s", c.Name, d.Source, d.Problem)
 		}
+		for _, address := range c.AbsentDrains {
+			note(true, "%s is not listed in cluster %s, and stays drained if it returns; kproxy undrain lifts that", address, c.Name)
+		}
 		for _, b := range c.Backends {
 			note(b.State != "healthy" && b.State != "drained" && b.Evidence != "", "%s is %s: %s", b.Address, b.State, b.Evidence)
 			note(b.Warning != "", "%s: %s", b.Address, b.Warning)

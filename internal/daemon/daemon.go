@@ -67,7 +67,9 @@ func Run(path string) error {
 	signal.Notify(d.upgrades, syscall.SIGUSR2)
 	// Losing the reader of the log must not take the cluster's front door with it.
 	signal.Ignore(syscall.SIGPIPE)
-	d.logs, d.log = newLogger(os.Stderr)
+	var flushLog func()
+	d.logs, d.log, flushLog = newLogger(os.Stderr)
+	defer flushLog()
 	slog.SetDefault(d.log)
 	tuneCollector()
 
@@ -122,7 +124,7 @@ func (d *daemon) start(old *predecessor) (err error) {
 	if old == nil {
 		err = d.sockets.checkAllClaimed()
 	} else {
-		err = old.takeOver(d.server.Inspect(), d.log)
+		err = old.takeOver(d.server.Inspect())
 	}
 	if err != nil {
 		return err

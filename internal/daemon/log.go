@@ -15,10 +15,15 @@ type logSettings struct {
 	json  atomic.Bool
 }
 
-func newLogger(w io.Writer) (*logSettings, *slog.Logger) {
-	s := new(logSettings)
+// newLogger returns a logger that never waits for w. Call flush before the process ends.
+func newLogger(w io.Writer) (s *logSettings, log *slog.Logger, flush func()) {
+	s = new(logSettings)
 	opts := &slog.HandlerOptions{Level: &s.level}
-	return s, slog.New(logHandler{s, slog.NewTextHandler(w, opts), slog.NewJSONHandler(w, opts)})
+	queue := &logQueue{out: w, reportDropped: func(lines int) {
+		log.Error("the log was not being read; check whatever takes kproxy's standard error", "dropped_lines", lines)
+	}}
+	log = slog.New(logHandler{s, slog.NewTextHandler(queue, opts), slog.NewJSONHandler(queue, opts)})
+	return s, log, queue.flush
 }
 
 func (s *logSettings) apply(c proxy.Log) {

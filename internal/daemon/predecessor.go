@@ -3,7 +3,6 @@ package daemon
 import (
 	"encoding/json"
 	"fmt"
-	"log/slog"
 	"os"
 	"slices"
 	"syscall"
@@ -48,15 +47,13 @@ func (p *predecessor) files() []*os.File {
 }
 
 // takeOver returns nil once the predecessor has let go.
-func (p *predecessor) takeOver(server inspect.Server, log *slog.Logger) error {
-	for _, d := range p.Discovered {
-		server.Remember(d.Cluster, d.Source, d.Addresses)
+func (p *predecessor) takeOver(server inspect.Server) error {
+	for _, memory := range p.Clusters {
+		server.Remember(memory)
 	}
-	for deadline := time.Now().Add(warmUpTimeout); !p.warmUp(server) && time.Now().Before(deadline); {
+	cold := func(c inspect.Cluster) bool { return server.Ready(c.Name) != nil }
+	for deadline := time.Now().Add(warmUpTimeout); slices.ContainsFunc(server.Status().Clusters, cold) && time.Now().Before(deadline); {
 		time.Sleep(20 * time.Millisecond)
-	}
-	for _, d := range p.Drains {
-		log.Warn("a drained backend is unknown to the new process, so its drain is forgotten", "cluster", d.Cluster, "backend", d.Backend)
 	}
 	if err := server.Ready(""); err != nil && p.Ready {
 		return err
@@ -68,14 +65,6 @@ func (p *predecessor) takeOver(server inspect.Server, log *slog.Logger) error {
 		return fmt.Errorf("the old process gave up the upgrade: %w", err)
 	}
 	return p.conn.Close()
-}
-
-// warmUp applies the drains that it can, and reports whether nothing is left to wait for.
-func (p *predecessor) warmUp(server inspect.Server) bool {
-	p.Drains = slices.DeleteFunc(p.Drains, func(d drain) bool { return server.SetDrained(d.Cluster, d.Backend, true, true) == nil })
-	return len(p.Drains) == 0 && !slices.ContainsFunc(server.Status().Clusters, func(c inspect.Cluster) bool {
-		return server.Ready(c.Name) != nil
-	})
 }
 
 // refuse tells the predecessor, if there is one, why it has to carry on.

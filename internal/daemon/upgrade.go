@@ -13,6 +13,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/kproxy/kproxy/internal/inspect"
 )
 
 // An upgrade is a talk over a socket pair, in JSON, between two versions of kproxy, so it may only be added to.
@@ -30,23 +32,10 @@ const (
 )
 
 type handover struct {
-	Sockets []socketInfo `json:"sockets"`
-	Drains  []drain      `json:"drains"`
-	// Discovered keeps the successor from depending on seeds that may be long gone.
-	Discovered []discovered `json:"discovered"`
+	Sockets  []socketInfo     `json:"sockets"`
+	Clusters []inspect.Memory `json:"clusters"`
 	// Ready means that the successor must be so too.
 	Ready bool `json:"ready"`
-}
-
-type drain struct {
-	Cluster string `json:"cluster"`
-	Backend string `json:"backend"`
-}
-
-type discovered struct {
-	Cluster   string   `json:"cluster"`
-	Source    string   `json:"source"`
-	Addresses []string `json:"addresses"`
 }
 
 type answer struct {
@@ -119,23 +108,8 @@ func (d *daemon) setUpgrading(upgrading bool) {
 }
 
 func (d *daemon) handover() handover {
-	status := d.server.Inspect().Status()
-	state := handover{Ready: status.Ready}
-	for _, cluster := range status.Clusters {
-		var addresses []string
-		for _, backend := range cluster.Backends {
-			if backend.Removed {
-				continue
-			}
-			if addresses = append(addresses, backend.Address); backend.DrainedByCommand {
-				state.Drains = append(state.Drains, drain{cluster.Name, backend.Address})
-			}
-		}
-		if cluster.Discovery != nil && addresses != nil {
-			state.Discovered = append(state.Discovered, discovered{cluster.Name, cluster.Discovery.Source, addresses})
-		}
-	}
-	return state
+	server := d.server.Inspect()
+	return handover{Ready: server.Ready("") == nil, Clusters: server.Memories()}
 }
 
 func (d *daemon) startSuccessor(sockets []*os.File) (*os.Process, net.Conn, error) {

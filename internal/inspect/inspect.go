@@ -15,7 +15,7 @@ type Server interface {
 	// Ready returns nil, or why the proxy should get no traffic. With a cluster's name,
 	// that cluster must also have a backend that answers.
 	Ready(cluster string) error
-	// Status names no user.
+	// Status names no user, except within the quotes of a reload error or a discovery problem.
 	Status() Status
 	// EachStream visits the open streams until visit returns false. A token user has a name only
 	// once a review has given it; visiting starts those reviews.
@@ -25,9 +25,9 @@ type Server interface {
 	// SetDrained drains or undrains a backend, given by its address in any accepted spelling.
 	// An empty cluster means every cluster that has the backend.
 	SetDrained(cluster, backend string, drained, force bool) error
-	// Remember gives a cluster the addresses that another process had discovered from source.
-	// They stand until this one's discovery answers, and are ignored if it has, or has another source.
-	Remember(cluster, source string, addresses []string)
+	// Memories returns what a successor needs to know beyond the configuration, and Remember takes it in.
+	Memories() []Memory
+	Remember(Memory)
 	// Top returns who has loaded the apiservers lately. Counting starts at the first call,
 	// and stops a while after the last.
 	Top() Top
@@ -37,6 +37,17 @@ type Server interface {
 	ReloadFailed(err error)
 	// BeginShutdown makes Ready fail from now on.
 	BeginShutdown()
+}
+
+// Memory is what a process has learnt about one cluster. Different versions of kproxy exchange it at an upgrade.
+type Memory struct {
+	Cluster string `json:"cluster"`
+	// Drains are the addresses that a command has drained.
+	Drains []string `json:"drains,omitempty"`
+	// Discovered is the last usable answer from Source. It keeps a successor with the same source from depending
+	// on seeds that may be long gone, and stands until that one's discovery answers.
+	Source     string   `json:"source,omitempty"`
+	Discovered []string `json:"discovered,omitempty"`
 }
 
 // Errors that callers of Server tell apart.
@@ -89,6 +100,8 @@ type Cluster struct {
 	Backends  []Backend  `json:"backends"`
 	Discovery *Discovery `json:"discovery,omitempty"`
 	Policies  []Policy   `json:"policies,omitempty"`
+	// AbsentDrains are drained by command and not listed at present. They stay drained if they return.
+	AbsentDrains []string `json:"absent_drains,omitempty"`
 	// Transitions are the latest state changes, oldest first.
 	Transitions []Transition `json:"transitions"`
 }
