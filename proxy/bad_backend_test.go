@@ -200,6 +200,6 @@ func TestHugeResponseHeadFailsOnlyItsStream(t *testing.T) {
 
 		dials := a.Dials()
 		client.Get(pods).WantStatus(200)
-		equal(r, "dials, since the old connection's decoder keeps its buffer", a.Dials(), dials+1)
+		equal(r, "dials", a.Dials(), dials)
 	})
 }

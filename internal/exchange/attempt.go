@@ -77,7 +77,7 @@ func (x *exchange) openLocked(b *cluster.Backend, turn *cluster.Turn, target str
 		x.client.sticky.Store(b)
 	}
 	if e := x.extra; e != nil {
-		e.mayImpersonate = false
+		e.mayImpersonate, e.reviewed = false, false
 		var why reason.Reason
 		if x.search != nil {
 			why = x.search.why

@@ -78,7 +78,7 @@ type extra struct {
 	stopVetting context.CancelFunc
 	// mayImpersonate is good for one attempt.
 	mayImpersonate bool
-	reviewed       bool // the request has waited for a review of its token
+	reviewed       bool // the next attempt has waited for a review of the token
 }
 
 // rare returns the extras for writing.

@@ -266,9 +266,6 @@ func (c *Client) closeAbove(lastID uint32) closures {
 }
 
 func (c *Client) onHeaderBlock(b *headerBlock) error {
-	if b.wire > 2*c.limits.HeaderSize {
-		c.Retire() // The decoder keeps a buffer as large as the longest value.
-	}
 	c.mu.Lock()
 	s, err := c.findLocked(b.id)
 	isTrailers := s != nil && s.answered

@@ -134,7 +134,7 @@ func (c *conn) start(sock *socket.Conn, rw net.Conn, preface string, frameSize u
 	c.framer = http2.NewFramer((*controlWriter)(c), rw)
 	c.framer.SetMaxReadFrameSize(frameSize)
 	c.decoder = hpack.NewDecoder(headerTableSize, c.onField)
-	c.decoder.SetMaxStringLength(c.maxBlock())
+	c.decoder.SetMaxStringLength(2 * c.limits.HeaderSize)
 
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -35,7 +35,8 @@ type headerBlock struct {
 
 	wire, decoded, listSize int
 	tooLarge                bool
-	problem                 string // why the block is malformed; never quotes the peer
+	shortener               *shortener // of a backend's block in several frames
+	problem                 string     // why the block is malformed; never quotes the peer
 }
 
 const (
@@ -58,6 +59,9 @@ func (c *conn) onHeadersFrame(f *http2.HeadersFrame) error {
 	c.decoder.SetEmitEnabled(true)
 	if !f.HeadersEnded() {
 		_ = c.sock.SetReadDeadline(time.Now().Add(c.limits.HeaderTimeout))
+		if !c.isServer {
+			b.shortener = &shortener{limit: c.limits.HeaderSize}
+		}
 	}
 	return c.onFragment(f.HeaderBlockFragment(), f.HeadersEnded())
 }
@@ -88,15 +92,11 @@ func (c *conn) onFragment(fragment []byte, last bool) error {
 	if b.wire += len(fragment); b.wire > c.maxBlock() {
 		return &ProtocolError{http2.ErrCodeEnhanceYourCalm, "a header block is far above limits.header_size"}
 	}
-	_, err := c.decoder.Write(fragment)
-	if err == nil && last {
-		err = c.decoder.Close()
-	}
-	if err != nil {
+	if err := c.decode(fragment, last); err != nil {
 		return &ProtocolError{http2.ErrCodeCompression, err.Error()}
 	}
 	if !last {
-		c.chargeHeaders(max(b.wire, b.listSize, c.joined))
+		c.chargeHeaders(max(min(b.wire, 2*c.limits.HeaderSize), b.listSize, c.joined))
 		return nil
 	}
 	if b.wire > 2*defaultFrameSize {
@@ -107,6 +107,19 @@ func (c *conn) onFragment(fragment []byte, last bool) error {
 	}
 	defer c.dropBlock()
 	return c.role.onHeaderBlock(b)
+}
+
+func (c *conn) decode(fragment []byte, last bool) (err error) {
+	if b := c.block; b.shortener != nil {
+		if fragment, err = b.shortener.pass(fragment, last); err != nil {
+			return err
+		}
+		b.tooLarge = b.tooLarge || b.shortener.shortened
+	}
+	if _, err = c.decoder.Write(fragment); err == nil && last {
+		return c.decoder.Close()
+	}
+	return err
 }
 
 // chargeHeaders sets what the decoding of headers counts for in the budget.
