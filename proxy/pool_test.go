@@ -183,8 +183,23 @@ func TestStrangerCannotPinAConnectionWithABody(t *testing.T) {
 	})
 }
 
-func TestPinnedConnectionsLockNoNewTokenOut(t *testing.T) {
+// fillUnprovenLane has slow writes keep open as many retired connections as the lane may have.
+func fillUnprovenLane(r *rig) (writers []*proxytest.Peer) {
+	for range 32 {
+		writer := r.Connect(caller{Token: "slow-writer"})
+		writer.Begin("POST", pods)
+		r.Sleep(30 * time.Millisecond)
+		r.Connect(caller{Token: "junk"}).Get(pods).WantStatus(401)
+		writers = append(writers, writer)
+	}
+	r.Sleep(time.Second)
+	return writers
+}
+
+func TestPinnedConnectionsLockNoGoodTokenOut(t *testing.T) {
 	run(t, func(r *rig) {
+		var watches atomic.Int32
+		endFirstWatch := make(chan struct{})
 		r.Serving(func(w http.ResponseWriter, req *http.Request) {
 			switch {
 			case req.Header.Get("Authorization") == "Bearer junk":
@@ -192,21 +207,35 @@ func TestPinnedConnectionsLockNoNewTokenOut(t *testing.T) {
 				w.WriteHeader(http.StatusUnauthorized)
 			case strings.HasSuffix(req.URL.Path, "/selfsubjectreviews"):
 				_, _ = io.WriteString(w, `{"status":{"userInfo":{"username":"newcomer"}}}`)
+			case req.URL.Query().Has("watch"):
+				w.Header().Set("Content-Type", "application/json")
+				if flush(w); watches.Add(1) == 1 {
+					<-endFirstWatch
+					return
+				}
+				_, _ = io.WriteString(w, event(11))
+				flush(w)
+				<-req.Context().Done()
 			default:
 				_, _ = io.Copy(io.Discard, req.Body)
 			}
 		})
 		r.Start()
-		for range 32 {
-			r.Connect(caller{Token: "slow-writer"}).Begin("POST", pods)
-			r.Sleep(30 * time.Millisecond)
-			r.Connect(caller{Token: "junk"}).Get(pods).WantStatus(401)
-		}
-		r.Sleep(time.Second)
+		writers := fillUnprovenLane(r)
+		var watch *proxytest.Stream
 		r.Within(100*time.Millisecond, func() {
-			r.Connect(caller{Token: "new"}).Get(pods).WantStatus(200)
+			watch = r.Connect(caller{Token: "new"}).Get(watchPods).WantStatus(200)
 			r.Connect(caller{Token: "junk"}).Get(pods).WantRefusal(401, "does not accept the bearer token")
 		})
+
+		// By the time that the watch has to move, its token's proof has lapsed.
+		for _, writer := range writers {
+			writer.Close()
+		}
+		r.Sleep(11 * time.Minute)
+		fillUnprovenLane(r)
+		close(endFirstWatch)
+		watch.WantData(event(11))
 	})
 }
 

@@ -3,13 +3,13 @@ package exchange
 import (
 	"cmp"
 	"encoding/json"
+	"math"
 	"net/http"
 	"net/url"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/kproxy/kproxy/healthcheck"
@@ -23,7 +23,7 @@ const (
 	sideTimeout = 3 * time.Second
 	// stepTimeout bounds each step, with its retries.
 	stepTimeout = 8 * time.Second
-	// lenders is how many watches' credentials a step tries.
+	// lenders is how many different credentials a step tries.
 	lenders = 3
 
 	noObject     = "kproxy.invalid%2Fnone%3Dnone"
@@ -40,8 +40,8 @@ func (k *keeper) prepare(key resourceKey, watches []kept) (floor uint64) {
 	case <-k.ctx.Done():
 		return 0
 	}
-	if !k.anyBackendRefuses(watches) {
-		return watches[0].cursor
+	if accepted, refused := k.offerCursors(watches); !refused {
+		return accepted
 	}
 
 	byBackend := map[*cluster.Backend][]kept{}
@@ -75,27 +75,37 @@ func (k *keeper) prepare(key resourceKey, watches []kept) (floor uint64) {
 	return floor
 }
 
-// anyBackendRefuses offers each backend the oldest cursor that it does not serve itself.
-// That also starts its cache of a custom resource.
-func (k *keeper) anyBackendRefuses(watches []kept) bool {
-	var refuses atomic.Bool
+// offerCursors offers each backend the oldest cursor that it does not serve itself, which also starts its cache of a
+// custom resource. Unless one refuses, it returns the version from which all have shown that they take cursors.
+func (k *keeper) offerCursors(watches []kept) (accepted uint64, refused bool) {
+	var mu sync.Mutex
 	var offers sync.WaitGroup
+	accepted = watches[0].cursor
 	for _, b := range k.up.Backends() {
-		if b.State() != healthcheck.Healthy {
+		others := slices.DeleteFunc(slices.Clone(watches), func(w kept) bool { return w.backend == b })
+		if b.State() != healthcheck.Healthy || len(others) == 0 {
 			continue
 		}
 		offers.Go(func() {
-			others := slices.DeleteFunc(slices.Clone(watches), func(w kept) bool { return w.backend == b })
+			var offered uint64
 			r := k.withAnyOf(others, b, func(w kept) errand {
+				offered = w.cursor
 				return errand{target: w.sideTarget(), wait: commitAfter}
 			})
-			if r.code() == http.StatusGone {
-				refuses.Store(true)
+			mu.Lock()
+			defer mu.Unlock()
+			switch code := r.code(); {
+			case code == http.StatusGone:
+				refused = true
+			case code != http.StatusOK:
+				accepted = math.MaxUint64 // Nothing is known, so the next new watch asks again.
+			case offered != others[0].cursor:
+				accepted = max(accepted, offered)
 			}
 		})
 	}
 	offers.Wait()
-	return refuses.Load()
+	return accepted, refused
 }
 
 // pushCache brings a backend's cache up to etcd's present revision, and returns that, or 0.
@@ -148,8 +158,12 @@ func (k *keeper) refresh(w kept, revision uint64) {
 // withAnyOf runs an errand with the credentials of the first watch whose credentials do. It waits out
 // a backend that is busy, or whose cache is not ready.
 func (k *keeper) withAnyOf(watches []kept, b *cluster.Backend, plan func(kept) errand) (r errandResult) {
-	deadline, refused := time.Now().Add(stepTimeout), 0
+	deadline := time.Now().Add(stepTimeout)
+	var refused []kept
 	for _, w := range watches {
+		if slices.ContainsFunc(refused, w.sameCaller) {
+			continue
+		}
 		for round := 0; ; round++ {
 			e := plan(w)
 			var lent bool
@@ -157,7 +171,7 @@ func (k *keeper) withAnyOf(watches []kept, b *cluster.Backend, plan func(kept) e
 				break
 			}
 			if code := r.code(); code == http.StatusUnauthorized || code == http.StatusForbidden {
-				refused++
+				refused = append(refused, w)
 				break
 			} else if code != 0 && code != http.StatusTooManyRequests {
 				return r
@@ -166,11 +180,19 @@ func (k *keeper) withAnyOf(watches []kept, b *cluster.Backend, plan func(kept) e
 				return r
 			}
 		}
-		if refused == lenders {
+		if len(refused) == lenders {
 			break
 		}
 	}
 	return r
+}
+
+func (w kept) sameCaller(other kept) bool {
+	a, b := w.x, other.x
+	if a.user != nil || b.user != nil {
+		return a.user != nil && b.user != nil && a.user.Name == b.user.Name
+	}
+	return a.profile.tokenKey == b.profile.tokenKey
 }
 
 func (w kept) sideTarget() string {

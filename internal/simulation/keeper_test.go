@@ -240,3 +240,54 @@ func TestUnansweredErrandsDoNotHoldUpMoves(t *testing.T) {
 		})
 	})
 }
+
+func TestOneUsersExpiredWatchesDoNotStopTheKeeper(t *testing.T) {
+	kept(t, 2, func(w *world) {
+		w.nodes[1].Kill()
+		w.nodes[1].WantState("dead")
+		expired := of(secrets)
+		expired.user = "bob"
+		for range 5 {
+			w.watch(expired)
+		}
+		w.putIn("leases", "unrelated")
+		newer := of(secrets)
+		newer.query = w.fromNow()
+		c := w.watch(newer)
+		w.store.Refuse("bob", http.StatusUnauthorized)
+		w.outdate(w.nodes[1], modelapi.Behavior{})
+		w.Sleep(20 * time.Second)
+		w.nodes[0].Kill()
+		c.wantLive(soon)
+	})
+}
+
+func TestCursorThatCouldNotBeOfferedIsNotTakenForAccepted(t *testing.T) {
+	for name, freshWatches := range map[string]int{"no offer got through": 0, "a newer one did": 2} {
+		t.Run(name, func(t *testing.T) {
+			kept(t, 2, func(w *world) {
+				w.nodes[1].Kill()
+				w.nodes[1].WantState("dead")
+				old := of(secrets)
+				old.query = w.fromNow()
+				expired := old
+				expired.user = "bob"
+				w.watch(expired)
+				w.Sleep(3 * time.Second)
+				w.store.Refuse("bob", http.StatusUnauthorized)
+				w.outdate(w.nodes[1], modelapi.Behavior{})
+				w.Sleep(rejoin)
+				fresh := of(secrets)
+				fresh.query = w.fromNow()
+				for range freshWatches {
+					w.watch(fresh)
+				}
+				w.Sleep(5 * time.Second)
+				c := w.watch(old)
+				w.Sleep(5 * time.Second)
+				w.nodes[0].Kill()
+				c.wantLive(soon)
+			})
+		})
+	}
+}
