@@ -185,11 +185,11 @@ func pickPort(ports value, key string, named, incoming int) (entry value, number
 	ports.mark(settled)
 	items := ports.items()
 	if named == 0 && len(items) == 1 {
-		return items[0], items[0].get(key).port()
+		return items[0], items[0].get(key).requiredPort()
 	}
 	number = cmp.Or(named, incoming)
 	for _, item := range items {
-		if item.get(key).port() == number {
+		if item.get(key).requiredPort() == number {
 			return item, number
 		}
 	}

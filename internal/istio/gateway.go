@@ -193,10 +193,7 @@ func (c *converter) listen(s *server, byAddress map[string]*listener) bool {
 			host = addr.String()
 		}
 	}
-	port := s.at.get("port", "number").port()
-	if port == 0 {
-		s.at.get("port", "number").mistake("missing; Istio requires it")
-	}
+	port := s.at.get("port", "number").requiredPort()
 	address := net.JoinHostPort(host, strconv.Itoa(port))
 	l := byAddress[address]
 	if l == nil {

@@ -316,8 +316,9 @@ func TestBadInput(t *testing.T) {
 		"metadata.name: missing":  fixture(t, "incident.yaml", "name: apiservers", ""),
 		`stdin:12: Gateway istio-system/apiservers spec.servers[0].port.number: "http" is out of range`: fixture(t, "incident.yaml", "number: 80", "number: http"),
 		"stdin:21: VirtualService clusters/prod spec.hosts: expected a list":                            fixture(t, "incident.yaml", "[api.prod.example.com]", "api.prod.example.com"),
-		"put --- between two objects": fixture(t, "incident.yaml", "---\n", ""),
-		"KPROXY_MAX_FILE_SIZE":        strings.Repeat("#", 1<<16+1),
+		"ports[0].number: missing or zero":                                                              fixture(t, "fleet.yaml", "{number: 6443, name: tls", "{name: tls"),
+		"put --- between two objects":                                                                   fixture(t, "incident.yaml", "---\n", ""),
+		"KPROXY_MAX_FILE_SIZE":                                                                          strings.Repeat("#", 1<<16+1),
 		"combine in too many ways": manifest("Gateway", "g", "servers: [{port: {number: 80, protocol: HTTP}, "+hosts+"}]") +
 			manifest("VirtualService", "a", hosts+", gateways: [g], http: [{"+to("10.0.0.1")+"}]"),
 	} {

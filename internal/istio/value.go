@@ -177,6 +177,14 @@ func (v value) number(most int) int {
 
 func (v value) port() int { return v.number(math.MaxUint16) }
 
+func (v value) requiredPort() int {
+	if strings.Trim(v.text(), "+-0") == "" {
+		v.mistake("missing or zero; give a port from 1 to 65535")
+		return 0
+	}
+	return v.port()
+}
+
 func (v value) duration() time.Duration {
 	if !v.exists() {
 		return 0
