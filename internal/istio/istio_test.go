@@ -200,6 +200,12 @@ func TestRoutesBecomeClusters(t *testing.T) {
 		"a server admits only its namespace": {
 			strings.Replace(service("a", "a.example", "http: [{"+to("10.0.0.1")+"}]"), "istio-system}, spec: {hosts: ['a.example'], gateways: [g]", "other}, spec: {hosts: ['a.example'], gateways: [istio-system/g]", 1),
 			[]string{":443 []", "a [a.example] > 10.0.0.1:6443"}},
+		"a route that both a MUTUAL and a closer SIMPLE server expose": {
+			manifest("Gateway", "h", `servers: [
+				{port: {number: 8443, protocol: HTTPS}, hosts: ["*.example"], tls: {mode: MUTUAL, credentialName: web}},
+				{port: {number: 8443, protocol: HTTPS}, hosts: [a.example], tls: {mode: SIMPLE, credentialName: web}}]`) +
+				manifest("VirtualService", "a", "hosts: [a.example], gateways: [h], http: [{"+to("10.0.0.1")+"}]"),
+			[]string{":8443 []", "a [a.example] > 10.0.0.1:6443"}},
 		"weights": {
 			service("a", "a.example", "tls: [{route: [{destination: {host: 10.0.0.1}, weight: 70}, {destination: {host: 10.0.0.2}, weight: 30}, {destination: {host: 10.0.0.3}}]}]"),
 			[]string{":6443 []", "a [a.example] > 10.0.0.1:6443 10.0.0.2:6443 +certificates"}},
@@ -235,6 +241,13 @@ func TestWhatMayAffectAccessStopsTheImport(t *testing.T) {
 		"sends some requests .* elsewhere":     before("match: [{headers: {x-cluster: {exact: b}}}], " + to("10.9.9.9")),
 		"cannot rewrite":                       before("match: [{uri: {prefix: /a}}], rewrite: {uri: /b}, " + to("10.9.9.9")),
 		"subjectAltNames":                      fixture(t, "fleet.yaml", "OPTIONAL_MUTUAL", "MUTUAL, subjectAltNames: [admin]"),
+		"keeps some requests .* from the apiserver": before("match: [{method: {exact: DELETE}}], "+to("void.internal")) +
+			manifest("ServiceEntry", "void", "hosts: [void.internal], resolution: STATIC, ports: [{number: 6443, name: api}]"),
+		"private .* needs a client certificate": manifest("Gateway", "g", `servers: [
+			{port: {number: 443, protocol: HTTPS}, hosts: [istio-system/*.example], tls: {mode: MUTUAL, credentialName: a}},
+			{port: {number: 443, protocol: HTTPS}, hosts: [other/a.example], tls: {mode: SIMPLE, credentialName: a}}]`) +
+			service("private", "a.example", "http: [{match: [{uri: {prefix: /x/}}], rewrite: {uri: /}, "+to("10.0.0.1")+"}]") +
+			strings.Replace(manifest("VirtualService", "public", "hosts: [a.example], gateways: [istio-system/g], http: [{"+to("10.0.0.2")+"}]"), "istio-system}", "other}", 1),
 	} {
 		t.Run(want, func(t *testing.T) {
 			r := run(Options{}, input)

@@ -12,7 +12,8 @@ type site struct {
 	server    *server
 	closeness int
 	rules     []*rule
-	bound     map[*rule]bool
+	// exposedBy holds the servers through which each rule reaches the site.
+	exposedBy map[*rule][]*server
 }
 
 // rule is one match of one route.
@@ -120,17 +121,17 @@ func (c *converter) bind(r *rule, gatewayName string, hosts []string) {
 			c.spend(siteCost)
 			at := s.listener.sites[e.host]
 			if at == nil {
-				at = &site{host: e.host, closeness: -1, bound: map[*rule]bool{}}
+				at = &site{host: e.host, closeness: -1, exposedBy: map[*rule][]*server{}}
 				s.listener.sites[e.host] = at
 				c.sites = append(c.sites, at)
 			}
 			if e.closeness > at.closeness {
 				at.server, at.closeness = s, e.closeness
 			}
-			if !at.bound[r] {
+			if at.exposedBy[r] == nil {
 				at.rules = append(at.rules, r)
 			}
-			at.bound[r], r.bound = true, true
+			at.exposedBy[r], r.bound = append(at.exposedBy[r], s), true
 		}
 	}
 }
@@ -155,6 +156,10 @@ func (c *converter) settle(s *site) []*placement {
 	var prefixes []string
 	byPrefix, complete := map[string][]*rule{}, map[string]*rule{}
 	for _, r := range s.rules {
+		if !slices.ContainsFunc(s.exposedBy[r], func(own *server) bool { return own.gate.Path == "" || own.gate.Path == s.server.gate.Path }) {
+			r.at.remark(dropped, "needs a client certificate that the closest server for %s does not ask for, so it is left out there; give it a host of its own", s.host)
+			continue
+		}
 		prefix, ok := r.strippedPrefix()
 		if !ok {
 			r.route.note(dropped, "kproxy can strip a fixed prefix but cannot rewrite paths in other ways, so this route is left out")
@@ -232,7 +237,9 @@ func (c *converter) choose(s *site, prefix string, rules []*rule, main *rule) *t
 	chosen := targets[main]
 	for _, r := range rules {
 		switch t := targets[r]; {
-		case r == main || t == nil:
+		case r == main || t == nil && (chosen == nil || !r.route.get("route").exists()):
+		case t == nil:
+			r.at.remark(dropped, "keeps some requests for %s%s from the apiserver by leading nowhere; to go on doing so, write a policy with refuse: true", s.host, prefix)
 		case t == chosen:
 			r.at.remark(unnecessary, "folded into one cluster: kproxy tells upgrades, tokens and certificates apart by itself, and needs no route for each kind of request")
 		case chosen != nil && !r.otherCondition && t.sharesApiserver(chosen):
