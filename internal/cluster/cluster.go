@@ -5,7 +5,6 @@ package cluster
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 	"slices"
 	"sync"
@@ -82,7 +81,7 @@ type Cluster struct {
 	// Take mu before a backend's lock.
 	mu      sync.Mutex
 	history history
-	// drains are the addresses that a command has drained. An apiserver may be unlisted while it restarts.
+	// drains are the addresses that a command has drained, oldest first. An apiserver may be unlisted while it restarts.
 	drains []string
 }
 
@@ -155,46 +154,6 @@ func (c *Cluster) Find(address string) *Backend {
 	return nil
 }
 
-// SetDrained takes an operator's command, which holds for the address whether or not it is listed.
-func (c *Cluster) SetDrained(address string, drained bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.drains = slices.DeleteFunc(c.drains, func(other string) bool { return other == address }); drained {
-		c.drains = append(c.drains, address)
-	}
-	if b := c.Find(address); b != nil {
-		b.update(func(b *Backend) { b.drainedByCommand = drained })
-	}
-}
-
-// Drains returns the addresses that a command has drained.
-func (c *Cluster) Drains() []string {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return slices.Clone(c.drains)
-}
-
-// CheckDrain says why b should not be drained, or why it cannot be undrained.
-func (c *Cluster) CheckDrain(b *Backend, drained, force bool) error {
-	status := b.Status()
-	if !drained && status.State == healthcheck.Drained.String() && !status.DrainedByCommand && !status.Removed {
-		return fmt.Errorf("cluster %s: the configuration keeps %s drained; change the file and reload", c.Name, b.Address)
-	}
-	if !drained || force || b.State() == healthcheck.Drained {
-		return nil
-	}
-	for _, other := range c.Backends() {
-		// With no healthy backend, one that still answers is all that the cluster has.
-		if other != b && (other.State() == healthcheck.Healthy || other.State() <= b.State()) {
-			return nil
-		}
-	}
-	if b.State() == healthcheck.Dead {
-		return nil
-	}
-	return fmt.Errorf("cluster %s: %s: %w", c.Name, b.Address, inspect.ErrLastHealthy)
-}
-
 // Answers reports whether some backend in use shows signs of life.
 func (c *Cluster) Answers() bool {
 	return slices.ContainsFunc(c.Backends(), func(b *Backend) bool {
@@ -210,7 +169,7 @@ func (c *Cluster) Status() inspect.Cluster {
 	for _, b := range c.Backends() {
 		status.Backends = append(status.Backends, b.Status())
 	}
-	status.AbsentDrains = slices.DeleteFunc(c.Drains(), func(address string) bool { return c.Find(address) != nil })
+	status.AbsentDrains = slices.DeleteFunc(c.Drains(), c.has)
 	best := c.Best(nil)
 	status.FailOpen = best == healthcheck.Unready || best == healthcheck.Suspect
 	return status
