@@ -163,6 +163,8 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		refuse(w, http.StatusServiceUnavailable, "apiserver is shutting down")
 	case refusal != 0:
 		refuse(w, refusal, "refused")
+	case strings.HasSuffix(r.URL.Path, "/exec"):
+		s.serveExec(w, r, &b)
 	case r.Method == http.MethodPost:
 		s.serveWrite(w, r, &b)
 	case s.delay(r, b.Delay):
@@ -202,6 +204,20 @@ func (s *Server) serveWrite(w http.ResponseWriter, r *http.Request, b *Behavior)
 		s.delay(r, b.Delay)
 		w.WriteHeader(http.StatusCreated)
 	}
+}
+
+// serveExec counts a run of the query's command, as for a write, and then echoes until the client's end.
+func (s *Server) serveExec(w http.ResponseWriter, r *http.Request, b *Behavior) {
+	s.store.countRun(r.URL.Query().Get("command"))
+	s.delay(r, b.Delay)
+	conn, in, err := http.NewResponseController(w).Hijack()
+	if err != nil {
+		refuse(w, http.StatusBadRequest, "exec needs an upgrade")
+		return
+	}
+	defer conn.Close()
+	fmt.Fprintf(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: %s\r\n\r\n", r.Header.Get("Upgrade"))
+	_, _ = io.Copy(conn, in)
 }
 
 func (s *Server) serveRead(w http.ResponseWriter, r *http.Request, b *Behavior) {

@@ -35,7 +35,7 @@ type storm struct {
 	callers []ask
 	faults  sync.WaitGroup
 	calls   sync.WaitGroup
-	// writes has the status that each write got.
+	// writes has the status that each write, and each command of a session, got.
 	writes sync.Map
 }
 
@@ -45,7 +45,7 @@ func TestChaos(t *testing.T) {
 			s, d := &storm{world: w}, newDice(seed)
 			s.begin(d)
 			quiet := s.openQuietStreams()
-			for _, part := range []func(*dice){s.breakBackend(1), s.breakBackend(2), s.retireAndReload, s.call, s.writeAndWatch} {
+			for _, part := range []func(*dice){s.breakBackend(1), s.breakBackend(2), s.retireAndReload, s.call, s.writeAndWatch, s.openSessions} {
 				own := d.fork()
 				s.faults.Go(func() { part(own) })
 			}
@@ -234,7 +234,8 @@ func (s *storm) checkWrites() {
 	for body, status := range s.writes.Range {
 		runs := s.store.Runs(body.(string))
 		unknown := slices.Contains([]int{http.StatusBadGateway, http.StatusGatewayTimeout}, status.(int))
-		if runs > 1 || !unknown && (runs == 1) != (status == http.StatusCreated) {
+		accepted := status == http.StatusCreated || status == http.StatusSwitchingProtocols
+		if runs > 1 || !unknown && (runs == 1) != accepted {
 			s.Errorf("promise 4: %s ran %d times, and got %d", body, runs, status)
 		}
 	}
