@@ -12,7 +12,7 @@ GOLANGCI_LINT := $(CACHE)/tools/golangci-lint
 RACE := $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 E2E ?= ./...
 
-.PHONY: help build test test-unit test-e2e control-plane lint vet demo soak dist
+.PHONY: help build test test-unit test-e2e control-plane lint vet demo soak planted-bugs dist
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -37,6 +37,9 @@ test-e2e: build control-plane ## Run the end-to-end tests; narrow them with E2E=
 
 soak: ## Break real apiservers under load for 30 minutes; for less, SOAKFLAGS='-duration 2m -seed 7'
 	@CGO_ENABLED=0 go -C e2e run ./soak $(SOAKFLAGS)
+
+planted-bugs: ## Show that the chaos simulation catches a bug against each promise
+	@CGO_ENABLED=0 go -C e2e run ./planted
 
 control-plane: ## Build etcd, kube-apiserver and kubectl if they are missing, and print their folder
 	@CGO_ENABLED=0 go -C e2e run ./assets
