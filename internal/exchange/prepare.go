@@ -14,6 +14,7 @@ import (
 
 	"github.com/kproxy/kproxy/healthcheck"
 	"github.com/kproxy/kproxy/internal/cluster"
+	"github.com/kproxy/kproxy/internal/identity"
 	"github.com/kproxy/kproxy/internal/kube"
 	"github.com/kproxy/kproxy/internal/watch"
 )
@@ -23,8 +24,8 @@ const (
 	sideTimeout = 3 * time.Second
 	// stepTimeout bounds each step, with its retries.
 	stepTimeout = 8 * time.Second
-	// lenders is how many different credentials a step tries.
-	lenders = 3
+	// lenderGap spaces the credentials that a step tries, since each 401 costs a connection.
+	lenderGap = 20 * time.Millisecond
 
 	noObject     = "kproxy.invalid%2Fnone%3Dnone"
 	metadataOnly = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
@@ -159,9 +160,10 @@ func (k *keeper) refresh(w kept, revision uint64) {
 // a backend that is busy, or whose cache is not ready.
 func (k *keeper) withAnyOf(watches []kept, b *cluster.Backend, plan func(kept) errand) (r errandResult) {
 	deadline := time.Now().Add(stepTimeout)
-	var refused []kept
+	refused := map[loan]bool{}
 	for _, w := range watches {
-		if slices.ContainsFunc(refused, w.sameCaller) {
+		caller, right := w.loans()
+		if refused[caller] || refused[right] {
 			continue
 		}
 		for round := 0; ; round++ {
@@ -170,29 +172,45 @@ func (k *keeper) withAnyOf(watches []kept, b *cluster.Backend, plan func(kept) e
 			if r, lent = e.run(k.ctx, w.x, b); !lent {
 				break
 			}
-			if code := r.code(); code == http.StatusUnauthorized || code == http.StatusForbidden {
-				refused = append(refused, w)
+			pause := lenderGap
+			switch r.code() {
+			case http.StatusUnauthorized:
+				refused[caller] = true
+			case http.StatusForbidden:
+				refused[right] = true
+			case 0, http.StatusTooManyRequests:
+				pause = backoff(round + 3)
+			default:
+				return r
+			}
+			if time.Now().After(deadline) || b.State() == healthcheck.Dead || !sleep(k.ctx, pause) {
+				return r
+			}
+			if refused[caller] || refused[right] {
 				break
-			} else if code != 0 && code != http.StatusTooManyRequests {
-				return r
 			}
-			if time.Now().After(deadline) || b.State() == healthcheck.Dead || !sleep(k.ctx, backoff(round+3)) {
-				return r
-			}
-		}
-		if len(refused) == lenders {
-			break
 		}
 	}
 	return r
 }
 
-func (w kept) sameCaller(other kept) bool {
-	a, b := w.x, other.x
-	if a.user != nil || b.user != nil {
-		return a.user != nil && b.user != nil && a.user.Name == b.user.Name
+// loan is what a refusal holds for, so that no other watch offers the same again.
+type loan struct {
+	user       string
+	token      identity.TokenKey
+	collection string
+}
+
+// loans returns what a 401 refuses, which is the caller, and what a 403 does, which is only one of its rights.
+func (w kept) loans() (caller, right loan) {
+	if user := w.x.user; user != nil {
+		caller.user = user.Name
+	} else {
+		caller.token = w.x.profile.tokenKey
 	}
-	return a.profile.tokenKey == b.profile.tokenKey
+	right = caller
+	right.collection = w.collectionTarget("")
+	return caller, right
 }
 
 func (w kept) sideTarget() string {

@@ -291,3 +291,70 @@ func TestCursorThatCouldNotBeOfferedIsNotTakenForAccepted(t *testing.T) {
 		})
 	}
 }
+
+func TestManyExpiredCredentialsDoNotStopTheKeeper(t *testing.T) {
+	kept(t, 2, func(w *world) {
+		w.nodes[1].Kill()
+		w.nodes[1].WantState("dead")
+		for i := range 40 {
+			expired := of(secrets)
+			expired.user = fmt.Sprint("user-", i)
+			w.watch(expired)
+		}
+		w.putIn("leases", "unrelated")
+		newer := of(secrets)
+		newer.query = w.fromNow()
+		c := w.watch(newer)
+		for i := range 40 {
+			w.store.Refuse(fmt.Sprint("user-", i), http.StatusUnauthorized)
+		}
+		w.outdate(w.nodes[1], modelapi.Behavior{})
+		w.Sleep(20 * time.Second)
+		w.nodes[0].Kill()
+		c.wantLive(soon)
+	})
+}
+
+func TestAUserWhoLosesOneRightStillLendsTheOthers(t *testing.T) {
+	kept(t, 2, func(w *world) {
+		w.nodes[1].Kill()
+		w.nodes[1].WantState("dead")
+		w.watch(ask{Selector: modelapi.Selector{Resource: secrets, Name: "revoked"}})
+		w.putIn("leases", "unrelated")
+		newer := of(secrets)
+		newer.query = w.fromNow()
+		c := w.watch(newer)
+		forbid := func(rw http.ResponseWriter, r *http.Request) bool {
+			revoked := strings.Contains(r.URL.RawQuery, "revoked")
+			if revoked {
+				rw.WriteHeader(http.StatusForbidden)
+			}
+			return revoked
+		}
+		w.nodes[0].change(func(b *modelapi.Behavior) { b.Intercept = forbid })
+		w.outdate(w.nodes[1], modelapi.Behavior{Intercept: forbid})
+		w.Sleep(20 * time.Second)
+		w.nodes[0].Kill()
+		c.wantLive(soon)
+	})
+}
+
+func TestTheKeeperGivesUpOnABackendThatRefusesEveryone(t *testing.T) {
+	kept(t, 2, func(w *world) {
+		w.nodes[1].Kill()
+		w.nodes[1].WantState("dead")
+		for i := range 500 {
+			a := of(secrets)
+			a.user = fmt.Sprint("user-", i)
+			w.watch(a)
+		}
+		w.Sleep(5 * time.Second)
+		w.nodes[1].intercept(answer(http.StatusForbidden))
+		w.nodes[1].Restore()
+		w.Sleep(time.Minute)
+		errands := w.errands()
+		if took := errands[len(errands)-1].At.Sub(errands[0].At); len(errands) > 410 || took > 8*time.Second+soon {
+			w.Errorf("%d requests in %v", len(errands), took)
+		}
+	})
+}
