@@ -170,13 +170,14 @@ func (k *keeper) takeDue() (due map[resourceKey]*resourceState, more bool) {
 
 func (k *keeper) prepareAndNote(key resourceKey, state *resourceState, watches []kept) {
 	var floor uint64
+	var again bool
 	if k.enabled() && len(watches) > 0 {
-		floor = k.prepare(key, watches)
+		floor, again = k.prepare(key, watches)
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	state.busy, state.floor = false, cmp.Or(floor, state.floor)
-	if state.missed != 0 && (len(watches) == 0 || state.missed < state.floor) {
+	if again || state.missed != 0 && (len(watches) == 0 || state.missed < state.floor) {
 		k.scheduleLocked(state)
 	}
 	if len(watches) == 0 && !state.due {

@@ -32,17 +32,19 @@ const (
 )
 
 // prepare makes the watches of one resource acceptable to every backend.
-// It returns a version from which cursors need no more of that, or 0.
-func (k *keeper) prepare(key resourceKey, watches []kept) (floor uint64) {
+// It returns a version from which cursors need no more of that, or 0, and whether it has to be repeated.
+func (k *keeper) prepare(key resourceKey, watches []kept) (floor uint64, again bool) {
 	slices.SortFunc(watches, func(a, b kept) int { return cmp.Compare(a.cursor, b.cursor) })
 	select {
 	case k.workers <- struct{}{}:
 		defer func() { <-k.workers }()
 	case <-k.ctx.Done():
-		return 0
+		return 0, false
 	}
+	// A suspect backend gets no offer, and does not join when the suspicion ends.
+	again = slices.ContainsFunc(k.up.Backends(), func(b *cluster.Backend) bool { return b.State() == healthcheck.Suspect })
 	if accepted, refused := k.offerCursors(watches); !refused {
-		return accepted
+		return accepted, again
 	}
 
 	byBackend := map[*cluster.Backend][]kept{}
@@ -65,7 +67,7 @@ func (k *keeper) prepare(key resourceKey, watches []kept) (floor uint64) {
 			select {
 			case k.sides <- struct{}{}:
 			case <-k.ctx.Done():
-				return 0
+				return 0, false
 			}
 			refreshes.Go(func() {
 				defer func() { <-k.sides }()
@@ -73,7 +75,7 @@ func (k *keeper) prepare(key resourceKey, watches []kept) (floor uint64) {
 			})
 		}
 	}
-	return floor
+	return floor, again
 }
 
 // offerCursors offers each backend the oldest cursor that it does not serve itself, which also starts its cache of a

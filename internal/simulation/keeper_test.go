@@ -358,3 +358,22 @@ func TestTheKeeperGivesUpOnABackendThatRefusesEveryone(t *testing.T) {
 		}
 	})
 }
+
+// The end of a suspicion is no join, so nothing else would start that backend's cache.
+func TestABackendThatWasSuspectIsPreparedAfterwards(t *testing.T) {
+	kept(t, 2, func(w *world) {
+		w.warm(w.nodes[0], widgets)
+		w.crowd(2, of(secrets))
+		w.Sleep(3 * time.Second)
+		w.nodes[1].Freeze()
+		w.nodes[1].WantState("suspect")
+		c := w.watch(of(widgets))
+		w.Sleep(soon)
+		w.nodes[1].Restore()
+		w.putIn("leases", "unrelated")
+		w.Sleep(10 * time.Second)
+		w.putIn("leases", "unrelated")
+		w.nodes[0].Kill()
+		c.wantLive(time.Second)
+	})
+}
