@@ -115,7 +115,8 @@ func (x *exchange) considerMoveLocked(now age, sweep *cluster.Sweep) {
 		x.endSearchLocked()
 		return
 	}
-	if x.search == nil || x.search.why != why {
+	// Nothing tells a watch that its backend has recovered, so a search may be left from earlier trouble.
+	if x.search == nil || x.search.why != why || stale && x.started.Add(x.search.began).Before(a.backend.Since()) {
 		x.beginSearchLocked(why, a.backend, now)
 	}
 	s, patience := x.search, x.up.Settings().Patience

@@ -298,3 +298,21 @@ func TestAReadLeavesADrainedBackendThatFails(t *testing.T) {
 		})
 	}
 }
+
+func TestAnEarlierDrainDoesNotUseUpAWatchsTimeToMove(t *testing.T) {
+	started(t, 2, func(w *world) {
+		w.put("a")
+		c := w.watch(ask{legacy: true})
+		from := c.node()
+		from.SetDrained(true)
+		w.Sleep(time.Second)
+		from.SetDrained(false)
+		w.put("a") // this anchors it
+		w.Sleep(time.Minute)
+		from.SetDrained(true)
+		w.Sleep(2 * time.Second)
+		if c.wantLive(0); c.node() == from {
+			w.Error("the watch has not moved")
+		}
+	})
+}
