@@ -422,3 +422,30 @@ func TestUpstreamGoAwayRetiresOneConnection(t *testing.T) {
 		equal(r, "GOAWAYs", len(client.GoAways()), 0)
 	})
 }
+
+func TestOldDialFailureDoesNotKillABackendWhenItsLastConnectionEnds(t *testing.T) {
+	run(t, func(r *rig) {
+		r.Cluster().Balancer.Policy = "sticky"
+		r.StartScripted(2)
+		client := r.Client()
+		a := roundTrip(r, client).Backend
+		a.Refuse()
+		roundTrip(r, client, "authorization", "none")
+		a.Restore()
+		r.Sleep(2 * time.Minute)
+		equal(r, "states", history(r, a), "healthy unready healthy")
+	})
+}
+
+func TestBackendThatRefusesDialsIsDeadOnceItsLastConnectionEnds(t *testing.T) {
+	run(t, func(r *rig) {
+		r.Cluster().Balancer.Policy = "sticky"
+		r.StartScripted(2)
+		client := r.Client()
+		seen := roundTrip(r, client)
+		seen.Backend.Refuse()
+		roundTrip(r, client, "authorization", "none")
+		seen.Peer.GoAway(seen.ID)
+		r.Within(0, func() { seen.Backend.WantState("dead") })
+	})
+}

@@ -120,7 +120,9 @@ func (c *Conn) ended(err error) {
 		p.dialErr, dialErr = err, err
 	case othersAnswer:
 	case p.dialErr != nil:
-		dialErr = p.dialErr
+		// That failure may be hours old, so only another dial can tell.
+		p.lastWarm = time.Time{}
+		p.warmLocked()
 	case err != nil:
 		p.warmLocked()
 	}
