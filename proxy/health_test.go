@@ -449,3 +449,25 @@ func TestBackendThatRefusesDialsIsDeadOnceItsLastConnectionEnds(t *testing.T) {
 		r.Within(0, func() { seen.Backend.WantState("dead") })
 	})
 }
+
+func TestOldRefusalDoesNotKeepTheTunnelsOfASilentBackend(t *testing.T) {
+	for name, fail := range silences {
+		runCase(t, name, func(r *rig) {
+			a, b := r.Serving(echoTunnel), r.Serving(echoTunnel)
+			r.Start()
+			b.SetDrained(true)
+			w := openTunnel(r, caller{}, podExec)
+			r.Sleep(time.Second)
+			a.Refuse()
+			r.Client().Get(pods)
+			a.WantState("unready")
+			r.Sleep(10 * time.Second)
+			b.SetDrained(false)
+			a.Restore()
+			a.WantState("healthy")
+			w.send("alive").want("alive")
+			fail(a.Host)
+			r.Within(5500*time.Millisecond, func() { w.rest() })
+		})
+	}
+}

@@ -92,6 +92,10 @@ func (c *Cluster) tick(m *monitorState, period time.Duration) (busy bool) {
 			own.DeadAfter = max(own.DeadAfter, clientPatience)
 		}
 		reports[i] = b.Pool.Tick(now, m.awakeSince, own)
+		if reports[i].Silence >= reports[i].Patience.DeadAfter {
+			// A dial that hangs reports nothing, and an earlier refusal must not vouch for a silent host.
+			b.refuses.Store(false)
+		}
 		b.update(func(b *Backend) {
 			b.tracker.Silent(reports[i].Silence, reports[i].Patience.SuspectAfter, reports[i].Patience.DeadAfter)
 		})
