@@ -1,6 +1,7 @@
 package proxy_test
 
 import (
+	"crypto/tls"
 	"fmt"
 	"io"
 	"math"
@@ -470,4 +471,31 @@ func TestOldRefusalDoesNotKeepTheTunnelsOfASilentBackend(t *testing.T) {
 			r.Within(5500*time.Millisecond, func() { w.rest() })
 		})
 	}
+}
+
+func TestBackendThatRecoversDuringASuspicionStillJoins(t *testing.T) {
+	run(t, func(r *rig) {
+		r.Cluster().Watch.KeepMovable = nil
+		r.StartScripted(2)
+		a := r.Backends[0]
+		a.AnswerProbes(500)
+		a.WantState("unready")
+		openWatch(r, r.Client())
+		r.Sleep(time.Second)
+		conn := a.Peers()[0]
+		a.EditTLS(func(c *tls.Config) {
+			c.GetCertificate = func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+				if hello.SupportedProtos[0] == "h2" {
+					time.Sleep(3 * time.Second) // the probes get through meanwhile
+				}
+				return &c.Certificates[0], nil
+			}
+		})
+		conn.IgnorePings(true)
+		a.WantState("suspect")
+		a.AnswerProbes(200)
+		a.WantState("healthy")
+		equal(r, "states", history(r, a), "healthy unready suspect healthy")
+		contains(r, "the keeper's offer", a.WantRequest().Header("user-agent"), "kproxy/")
+	})
 }

@@ -56,6 +56,7 @@ type view struct {
 	// observed is the state without regard to a drain.
 	observed  healthcheck.State
 	probed    bool
+	away      bool // it has not been healthy since the start, or since anything worse than a suspicion
 	since     time.Time
 	joined    time.Time // when it last became healthy after what may have been a restart
 	recovered time.Time // the same, unless that was its first time
@@ -64,7 +65,7 @@ type view struct {
 func (c *Cluster) newBackend(m Member) *Backend {
 	b := &Backend{Address: m.Address, Gate: NewGate(gatePlaces), cluster: c, logged: map[string]time.Time{}}
 	b.Pool = pool.New(m.Address, c.Limits, (*poolOwner)(b))
-	b.view.Store(&view{Status: b.tracker.Status(), observed: healthcheck.Unready, since: time.Now()})
+	b.view.Store(&view{Status: b.tracker.Status(), observed: healthcheck.Unready, away: true, since: time.Now()})
 	b.labels.Store(&m.Labels)
 	var ctx context.Context
 	ctx, b.stop = context.WithCancel(c.ctx)
@@ -114,7 +115,10 @@ func (b *Backend) update(change func(*Backend)) {
 		return
 	}
 	next.since = time.Now()
-	joins := status.State == healthcheck.Healthy && old.State != healthcheck.Suspect
+	if status.State != healthcheck.Suspect {
+		next.away = status.State != healthcheck.Healthy
+	}
+	joins := old.away && !next.away
 	if joins {
 		if next.joined = next.since; !old.joined.IsZero() {
 			next.recovered = next.since
