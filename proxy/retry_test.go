@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -425,5 +426,41 @@ func TestRequestWaitsForABackendToComeUp(t *testing.T) {
 		a.Restore()
 		r.Within(600*time.Millisecond, func() { r.WantRequest().WantBody(string(body)).Respond(201, "") })
 		post.WantStatus(201)
+	})
+}
+
+func TestUnusedLeaveToImpersonateDoesNotServeALaterAttempt(t *testing.T) {
+	run(t, func(r *rig) {
+		var revoked atomic.Bool
+		var watches atomic.Int32
+		handler := func(w http.ResponseWriter, req *http.Request) {
+			w.Header().Set("Content-Type", "application/json")
+			switch {
+			case strings.HasSuffix(req.URL.Path, "/subjectaccessreviews"):
+				_, _ = fmt.Fprintf(w, `{"status":{"allowed":%v}}`, !revoked.Load())
+			case watches.Add(1) == 2:
+				w.WriteHeader(http.StatusGone)
+			default:
+				flush(w)
+				<-req.Context().Done()
+			}
+		}
+		a, b := r.Serving(handler), r.Serving(handler)
+		r.Cluster().Identity.Mode = "impersonate"
+		r.Start()
+		b.SetDrained(true)
+		watch := r.Connect(caller{Cert: r.ClientCA.Client(r, "alice")}).Get(watchPods, "impersonate-user", "bob").WantStatus(200)
+		b.SetDrained(false)
+
+		// The second try to move is allowed, and then finds no backend to go to.
+		a.SetDrained(true)
+		r.Sleep(time.Second)
+		a.SetDrained(false)
+		revoked.Store(true)
+		r.Sleep(time.Minute)
+		a.Cut()
+		r.Sleep(2 * time.Second)
+		equal(r, "watches at the backends", watches.Load(), 2)
+		watch.WantEnd()
 	})
 }

@@ -20,6 +20,8 @@ const (
 	nameTimeout = 2 * time.Second
 	// authorizeTimeout bounds the access reviews for one request's impersonation.
 	authorizeTimeout = 10 * time.Second
+	// approvalLife bounds how long their verdict waits for its attempt. A move that is called off leaves one unused.
+	approvalLife = 5 * time.Second
 
 	anonymousUser = "system:anonymous"
 )
@@ -193,14 +195,14 @@ func (x *exchange) clearedLocked(now age) bool {
 			return false
 		}
 	}
-	if x.user == nil || !auth.NeedsAuthorization(x.profile.fields) || x.extras().mayImpersonate {
+	if e := x.extras(); x.user == nil || !auth.NeedsAuthorization(x.profile.fields) || e.mayImpersonate && now < e.approved+approvalLife {
 		return true
 	}
 	user, fields := x.user, x.profile.fields
 	x.vetLocked(authorizeTimeout, func(ctx context.Context) func() {
 		status, problem := auth.AuthorizeImpersonation(ctx, user, fields)
 		return func() {
-			if x.extra.mayImpersonate = status == 0; status != 0 {
+			if x.extra.mayImpersonate, x.extra.approved = status == 0, x.now(); status != 0 {
 				x.turnAwayLocked(status, reason.Forbidden, problem)
 			}
 			x.advanceLocked(nil)

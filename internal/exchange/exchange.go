@@ -76,7 +76,8 @@ type extra struct {
 
 	// stopVetting is set while the request waits for the apiserver's word on its caller.
 	stopVetting context.CancelFunc
-	// mayImpersonate is good for one attempt.
+	// mayImpersonate is good for one attempt, within approvalLife of approved.
+	approved       age
 	mayImpersonate bool
 	reviewed       bool // the next attempt has waited for a review of the token
 }
