@@ -306,3 +306,29 @@ func TestCancelledChatterCannotBreakASharedConnection(t *testing.T) {
 		unharmed()
 	})
 }
+
+// A Go server closes the whole connection if a header block goes on after it has passed a limit, and not all
+// limits are announced: x/net counts the names in Trailer, and Go 1.27 the lines.
+func TestHeadersInSeveralFramesCannotBreakASharedConnection(t *testing.T) {
+	for _, frameSize := range []int{16 << 10, 256 << 10} {
+		runCase(t, fmt.Sprint("frames of ", frameSize), func(r *rig) {
+			a := r.Scripted()
+			a.Settings = append(a.Settings, http2.Setting{ID: http2.SettingMaxFrameSize, Val: uint32(frameSize)})
+			r.Start()
+			unharmed, client := bystander(r), r.Client()
+			ordinary := roundTrip(r, client).Peer
+			// Whatever fits in one frame stays with the others, out of reach of what follows.
+			post := client.Post(pods, "pod", "x-large", strings.Repeat("\xff", frameSize-1<<10))
+			write := r.WantRequest().WantBody("pod")
+			equal(r, "on the shared connection", write.Peer == ordinary, true)
+
+			breaker := client.Post(pods, "pod", "trailer", strings.Repeat(",", 520<<10), "x-more", strings.Repeat("\xff", 300<<10))
+			breaker.WantRefusal(502, "the outcome is unknown")
+			equal(r, "the shared connection was closed", write.Peer.Closed(), false)
+			write.Respond(201, "")
+			post.WantStatus(201)
+			unharmed()
+			equal(r, "states", history(r, a), "healthy")
+		})
+	}
+}

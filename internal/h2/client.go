@@ -28,7 +28,7 @@ const (
 // Observer hears of a Client's progress, on its reader.
 type Observer interface {
 	// OnReady follows the backend's first SETTINGS.
-	OnReady(streamLimit int)
+	OnReady(streamLimit, frameSize int)
 	// OnGoAway comes before the streams that the GOAWAY refuses are told.
 	OnGoAway()
 	// OnStreamError reports a breach that ended one stream.
@@ -78,7 +78,7 @@ func (c *Client) Open(req *stream.Request, confirm bool, h stream.ResponseHandle
 		int(c.lastID)+2*len(c.waiting)+2 > maxStreamID {
 		return nil
 	}
-	size := requestSize(req)
+	size := RequestSize(req)
 	block := encodeRequest(req, size)
 	defer stream.PutBlock(block)
 	s := c.newStream()
@@ -233,9 +233,9 @@ func (c *Client) AppendHandlers(handlers []stream.Handler) []stream.Handler {
 
 func (c *Client) onSettings() {
 	c.mu.Lock()
-	limit := min(c.peerStreams, maxClientStreams)
+	limit, frameSize := min(c.peerStreams, maxClientStreams), c.peerFrameSize
 	c.mu.Unlock()
-	c.observer.OnReady(limit)
+	c.observer.OnReady(limit, frameSize)
 }
 
 func (c *Client) onStreamError(err *ProtocolError) { c.observer.OnStreamError(err) }

@@ -94,8 +94,8 @@ func appendFields(b []byte, fields stream.Fields) []byte {
 // listSize measures fields as RFC 9113 does. It is also more than their encoding takes.
 func listSize(fields stream.Fields) int { return fields.Size() + len(fields)*fieldOverhead }
 
-// requestSize is at least the size of a request's header list.
-func requestSize(req *stream.Request) int {
+// RequestSize is at least the size of a request's header list, and so of its header block.
+func RequestSize(req *stream.Request) int {
 	const otherFields = len(":method:scheme:authority:pathhttpscontent-length") + 20 + 5*fieldOverhead
 	return otherFields + len(req.Method) + len(req.Authority) + len(req.Target) + listSize(req.Fields)
 }

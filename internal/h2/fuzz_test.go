@@ -201,7 +201,7 @@ func FuzzServer(f *testing.F) {
 
 type deafObserver struct{}
 
-func (deafObserver) OnReady(int)                  {}
+func (deafObserver) OnReady(int, int)             {}
 func (deafObserver) OnGoAway()                    {}
 func (deafObserver) OnStreamError(*ProtocolError) {}
 

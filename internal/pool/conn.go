@@ -23,6 +23,9 @@ type Conn struct {
 	client *h2.Client
 	dialed time.Time
 	cancel context.CancelFunc
+	// bulky connections carry the requests whose headers need several frames, and no others. A Go server closes
+	// the whole connection if such a block goes on after it has passed a limit, and not all limits are announced.
+	bulky bool
 
 	sock     atomic.Pointer[socket.Conn]
 	retired  atomic.Bool
@@ -42,7 +45,11 @@ func (c *Conn) Retired() bool { return c.retired.Load() }
 // Silent reports whether the connection has left a PING unanswered for too long.
 func (c *Conn) Silent() bool { return c.silent.Load() }
 
-func (p *Pool) dialLocked(via Via) *Conn {
+func (c *Conn) carries(via Via, bulky bool) bool {
+	return c.lane == via.Lane && c.trust.cert == via.Cert && c.bulky == bulky
+}
+
+func (p *Pool) dialLocked(via Via, bulky bool) *Conn {
 	if p.closed || len(p.conns) >= maxConns {
 		return nil
 	}
@@ -51,7 +58,7 @@ func (p *Pool) dialLocked(via Via) *Conn {
 		p.quietSince = now
 	}
 	dialer := p.owner.Dialer()
-	c := &Conn{pool: p, lane: via.Lane, trust: dialer.trustWith(via.Cert), dialed: latest(now, p.lanes[via.Lane].nextDial), lastBusy: now}
+	c := &Conn{pool: p, lane: via.Lane, bulky: bulky, trust: dialer.trustWith(via.Cert), dialed: latest(now, p.lanes[via.Lane].nextDial), lastBusy: now}
 	c.client = h2.NewClient(p.limits, p.streamLimit, c)
 	p.conns = append(p.conns, c)
 	var ctx context.Context
@@ -137,8 +144,9 @@ func (c *Conn) ended(err error) {
 }
 
 // OnReady implements h2.Observer.
-func (c *Conn) OnReady(streamLimit int) {
+func (c *Conn) OnReady(streamLimit, frameSize int) {
 	p := c.pool
+	p.frameSize.Store(int64(frameSize))
 	p.mu.Lock()
 	c.ready, p.dialErr, p.silent, p.quietSince = true, nil, false, time.Now()
 	p.streamLimit = max(streamLimit, 1)

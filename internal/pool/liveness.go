@@ -52,8 +52,8 @@ func (p *Pool) Tick(now, awakeSince time.Time, patience Patience) Report {
 			heartbeat, roundTrip = c, state.RoundTrip
 		}
 		heard = latest(heard, connHeard)
-		c.checkUse(now, state, dialer, !seen[c.lane])
-		seen[c.lane] = seen[c.lane] || !c.Retired()
+		c.checkUse(now, state, dialer, !c.bulky && !seen[c.lane])
+		seen[c.lane] = seen[c.lane] || !c.bulky && !c.Retired()
 		report.Ailing = report.Ailing || state.Streams > 0 && (c.Retired() || c.Silent())
 	}
 

@@ -15,6 +15,8 @@ import (
 const (
 	// apiserverStreams is the apiserver's default limit for one connection.
 	apiserverStreams = 100
+	// leastFrameSize is what any HTTP/2 server takes.
+	leastFrameSize = 16 << 10
 	// maxConns bounds a pool even if the backend allows few streams on each.
 	maxConns = 8192
 	// redialGap spaces the dials that callers without a good credential can cause. Requests queue up meanwhile.
@@ -46,6 +48,8 @@ type Pool struct {
 	running sync.WaitGroup
 	// latest is the connection of each lane that last had room, so that most requests need no pool lock.
 	latest [laneCount]atomic.Pointer[Conn]
+	// frameSize is the largest that the backend last said it takes, or 0.
+	frameSize atomic.Int64
 
 	// Take mu before a connection's lock.
 	mu          sync.Mutex
@@ -73,8 +77,8 @@ func New(address string, limits *h2.Limits, owner Owner) *Pool {
 // Open starts a request, dialling if no connection has room. It returns nil if the pool may not grow.
 // With confirm, the request leaves only once the backend has just shown that it is alive.
 func (p *Pool) Open(via Via, req *stream.Request, confirm bool, h stream.ResponseHandler) (*h2.Stream, *Conn) {
-	lane := via.Lane
-	if c := p.latest[lane].Load(); c != nil && c.trust.cert == via.Cert {
+	lane, bulky := via.Lane, int64(h2.RequestSize(req)) > max(p.frameSize.Load(), leastFrameSize)
+	if c := p.latest[lane].Load(); c != nil && c.carries(via, bulky) {
 		if s := c.client.Open(req, confirm, h); s != nil {
 			return s, c
 		}
@@ -83,7 +87,7 @@ func (p *Pool) Open(via Via, req *stream.Request, confirm bool, h stream.Respons
 	defer p.mu.Unlock()
 	barred := false
 	for _, c := range p.conns {
-		if c.lane == lane && !c.Retired() && c.trust.cert == via.Cert {
+		if c.carries(via, bulky) && !c.Retired() {
 			if s := c.client.Open(req, confirm, h); s != nil {
 				p.latest[lane].Store(c)
 				return s, c
@@ -94,7 +98,7 @@ func (p *Pool) Open(via Via, req *stream.Request, confirm bool, h stream.Respons
 	if barred || lane >= Unproven && p.lanes[lane].retired >= maxRetired[lane] {
 		return nil, nil
 	}
-	c := p.dialLocked(via)
+	c := p.dialLocked(via, bulky)
 	if c == nil {
 		return nil, nil
 	}
@@ -113,7 +117,7 @@ func (p *Pool) warmLocked() {
 	usable := func(c *Conn) bool { return !c.Retired() && (!c.ready || !c.Silent()) }
 	if time.Since(p.lastWarm) >= warmGap && !slices.ContainsFunc(p.conns, usable) {
 		p.lastWarm = time.Now()
-		p.dialLocked(Via{Lane: Token})
+		p.dialLocked(Via{Lane: Token}, false)
 	}
 }
 
