@@ -21,6 +21,8 @@ const (
 	batchSize = 64 << 10
 	// stuckEvent is how long a large event may make no progress before its place at the gate goes to the next.
 	stuckEvent = time.Second
+	// maxLateRefusals ends a watch whose moves all seem to succeed, and then yield nothing but an ERROR.
+	maxLateRefusals = 3
 )
 
 // watchState is what a watch needs beyond any other request. From the 200 on, exactly one attempt, the current
@@ -37,6 +39,7 @@ type watchState struct {
 	ending      reason.Reason // set while a clean end waits for minWatchAge
 	moves       int32
 	shortLives  uint8 // attempts in a row that ended soon
+	refusals    uint8 // moves in a row whose first event was an ERROR that came after the commit
 	format      watch.Format
 	announced   bool // to the keeper
 	reopen      bool // the next attempt repeats the first, of which nothing reached the client
@@ -223,7 +226,9 @@ func (x *exchange) forwardLocked(a *attempt, buf []byte) (taken int) {
 		if event.Type == watch.Error && !a.spoken && x.retryOpeningLocked(a, event.Code, raw) {
 			return len(buf)
 		}
-		a.spoken = a.spoken || event.Type != watch.Newline
+		if event.Type != watch.Newline {
+			a.spoken, w.refusals = true, 0
+		}
 		switch w.tracker.Take(&event) {
 		case watch.Stop:
 			flush()
@@ -253,7 +258,8 @@ func (x *exchange) retryOpeningLocked(a *attempt, code int, event []byte) bool {
 	switch {
 	case w.moves > 0 && code != http.StatusGone:
 		// The client never asked for this attempt, so its refusal is not the client's business.
-		if x.loseFeedLocked(reason.BackendRefused); !worthRetrying(code) {
+		w.refusals++
+		if x.loseFeedLocked(reason.BackendRefused); !worthRetrying(code) || w.refusals >= maxLateRefusals {
 			x.giveUpWatchLocked(reason.BackendRefused)
 		}
 	case code == http.StatusGone && w.tracker.Resumable():

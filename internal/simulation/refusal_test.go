@@ -39,6 +39,19 @@ func errorEvent(code int) http.HandlerFunc {
 	return streamOf([]watchtest.Spec{{Type: watch.Error, Code: code}})
 }
 
+// lateError accepts a watch, and fails it only after the move has been committed.
+func lateError(after time.Duration) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		_ = http.NewResponseController(w).Flush()
+		select {
+		case <-time.After(after):
+			errorEvent(http.StatusInternalServerError)(w, r)
+		case <-r.Context().Done():
+		}
+	}
+}
+
 // passingRefusals say nothing of what another backend would do.
 var passingRefusals = map[string]http.HandlerFunc{
 	"429":              answer(429),
@@ -117,6 +130,8 @@ func TestAResumeThatNobodyTakesEndsCleanly(t *testing.T) {
 		"404":       {answer(404), 0, 0, 2},
 		"429":       {answer(429), 5 * time.Second, 5*time.Second + soon, 50},
 		"no answer": {func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }, 5 * time.Second, 5*time.Second + soon, 3},
+
+		"a late ERROR 500": {lateError(7 * time.Second), 21 * time.Second, 21*time.Second + soon, 4},
 	} {
 		t.Run(name, func(t *testing.T) {
 			started(t, 3, func(w *world) {
@@ -133,6 +148,24 @@ func TestAResumeThatNobodyTakesEndsCleanly(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestLateErrorsBetweenEventsDoNotAddUp(t *testing.T) {
+	started(t, 2, func(w *world) {
+		c := w.watch(ask{query: w.fromNow()})
+		for range 5 {
+			for _, n := range w.nodes {
+				n.intercept(lateError(2 * time.Second))
+			}
+			c.node().model().EndWatches()
+			w.Sleep(time.Second)
+			for _, n := range w.nodes {
+				n.stopIntercepting()
+			}
+			c.wantLive(2 * time.Second)
+		}
+		c.wantAttempts(11)
+	})
 }
 
 func TestAWatchWaitsForItsOnlyBackend(t *testing.T) {
