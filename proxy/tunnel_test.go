@@ -212,3 +212,49 @@ func TestBadAnswerToAnUpgradeIsNotSpliced(t *testing.T) {
 		})
 	}
 }
+
+// fillSocket writes what exactly fills a socket's buffer once kproxy has made a TLS record of each piece.
+func fillSocket(w io.Writer) (sent string) {
+	const record, overhead = 1 << 10, 22
+	piece := pattern(record - overhead)
+	for range proxytest.SocketBuffer / record {
+		time.Sleep(time.Millisecond)
+		_, _ = io.WriteString(w, piece)
+	}
+	time.Sleep(time.Millisecond)
+	return strings.Repeat(piece, proxytest.SocketBuffer/record)
+}
+
+// crypto/tls gives up on its closing alert after 5 s.
+func TestHalfCloseWaitsForAStalledReader(t *testing.T) {
+	runCase(t, "the client", func(r *rig) {
+		sent := make(chan string, 1)
+		r.Serving(func(w http.ResponseWriter, _ *http.Request) {
+			conn, in, _ := http.NewResponseController(w).Hijack()
+			defer conn.Close()
+			_, _ = io.WriteString(conn, switching+"\r\n")
+			sent <- fillSocket(conn)
+			_ = socket.CloseWrite(conn)
+			_, _ = io.Copy(io.Discard, in)
+		})
+		r.Start()
+		w := openTunnel(r, caller{}, podExec)
+		r.Sleep(time.Minute)
+		equal(r, "from the backend", w.rest(), <-sent)
+	})
+	runCase(t, "the backend", func(r *rig) {
+		r.Serving(func(w http.ResponseWriter, _ *http.Request) {
+			conn, in, _ := http.NewResponseController(w).Hijack()
+			defer conn.Close()
+			_, _ = io.WriteString(conn, switching+"\r\n")
+			time.Sleep(time.Minute)
+			n, err := io.Copy(io.Discard, in)
+			_, _ = fmt.Fprint(conn, n, err)
+		})
+		r.Start()
+		w := openTunnel(r, caller{}, podExec)
+		sent := fillSocket(w)
+		r.Must(socket.CloseWrite(w.Conn))
+		equal(r, "at the backend", w.rest(), fmt.Sprint(len(sent), nil))
+	})
+}

@@ -201,7 +201,7 @@ func (c *Conn) wakeReader() {
 }
 
 func (c *Conn) closeWrite() {
-	if socket.CloseWrite(c.rw) != nil {
+	if c.sock.CloseWriteThrough(c.rw) != nil {
 		c.Close()
 	}
 }

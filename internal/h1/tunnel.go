@@ -187,7 +187,7 @@ func pipe(dst, src end, first []byte, count *atomic.Int64) error {
 		case !written:
 			return errWrite
 		case errors.Is(err, io.EOF):
-			_ = socket.CloseWrite(dst.conn)
+			_ = dst.sock.CloseWriteThrough(dst.conn)
 			return nil
 		case err != nil:
 			// The source is gone for good, so the other direction has nobody to serve.

@@ -239,12 +239,33 @@ func (c *Conn) WriteThrough(upper net.Conn, p []byte) error {
 		_, err := upper.Write(p)
 		return err
 	}
-	c.writeMu.Lock()
-	c.corked = stream.GetBlock(min(len(p)+(len(p)/recordSize+1)*recordOverhead, maxBatch))
-	c.writeMu.Unlock()
-
+	c.cork(min(len(p)+(len(p)/recordSize+1)*recordOverhead, maxBatch))
 	_, err := upper.Write(p)
+	return c.uncork(err)
+}
 
+// CloseWriteThrough half-closes upper, which is c or a TLS connection on c. It waits for a stalled reader as
+// a write does. TLS alone would drop its closing alert after 5 s, and the peer would never learn of the end.
+func (c *Conn) CloseWriteThrough(upper net.Conn) error {
+	if upper == net.Conn(c) {
+		return c.CloseWrite()
+	}
+	const roomForAlert = 128
+	c.cork(roomForAlert)
+	err := CloseWrite(upper)
+	_ = c.SetWriteDeadline(time.Time{})
+	return c.uncork(err)
+}
+
+// cork makes Write gather up to size bytes.
+func (c *Conn) cork(size int) {
+	c.writeMu.Lock()
+	defer c.writeMu.Unlock()
+	c.corked = stream.GetBlock(size)
+}
+
+// uncork sends what has been gathered, unless gathering it ended in err.
+func (c *Conn) uncork(err error) error {
 	c.writeMu.Lock()
 	defer c.writeMu.Unlock()
 	if err == nil {
