@@ -169,3 +169,41 @@ func TestRemovedListenerEndsItsTunnelsAtTheDeadline(t *testing.T) {
 		equal(r, "streams", r.Backends[0].Status().Streams, inspect.Streams{})
 	})
 }
+
+// kproxy reads only so far ahead, and the end of a connection lies behind all that was sent on it.
+func TestManyEarlyBytesHideForOnlyAMinuteThatAClientLeft(t *testing.T) {
+	large := head("POST", "/large", "Content-Length: 20000") + pattern(20000)
+	runCase(t, "behind a watch", func(r *rig) {
+		r.StartScripted(1)
+		client := dialWire(r, caller{}).send(head("GET", watchPods) + large)
+		feed := r.WantRequest().BeginWatch()
+		client.wantHead(200)
+		r.Must(client.Close())
+		r.Within(time.Minute, func() { feed.WantReset(http2.ErrCodeCancel) })
+	})
+	runCase(t, "a tunnel's payload", func(r *rig) {
+		a := r.Serving(func(_ http.ResponseWriter, req *http.Request) { <-req.Context().Done() })
+		r.Start()
+		r.Must(dialWire(r, caller{}).send(upgrade(podExec) + large).Close())
+		r.Sleep(61 * time.Second)
+		equal(r, "tunnels", a.Status().Streams.Tunnels, 0)
+	})
+	runCase(t, "a client that stays", func(r *rig) {
+		r.StartScripted(1)
+		client := dialWire(r, caller{}).send(head("GET", pods) + large)
+		first := r.WantRequest()
+		r.Sleep(59 * time.Second)
+		first.Respond(200, "")
+		r.WantRequest().WantBody(pattern(20000)).Respond(200, "")
+		client.wantAnswer(200)
+		client.wantAnswer(200)
+
+		client.send(head("GET", podLog) + large + smuggled)
+		feed := r.WantRequest().Begin(200)
+		r.Sleep(2 * time.Minute)
+		feed.Send("still here").End()
+		equal(r, "body", client.wantAnswer(200).body, "still here")
+		equal(r, "after it", client.rest(), "")
+		r.WantNoRequest()
+	})
+}

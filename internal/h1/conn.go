@@ -31,6 +31,10 @@ const (
 	lingerBytes   = 16 << 20
 )
 
+// doubtGrace is how long kproxy bears with a client of which it cannot tell whether it is still there.
+// It is the apiserver's request timeout.
+const doubtGrace = time.Minute
+
 // Options are shared by many connections.
 type Options struct {
 	Budget        *stream.Budget
@@ -152,24 +156,37 @@ func (c *Conn) awaitResponse() bool {
 
 // awaitResponseAheadOfInput is for a client that has sent more before its response is out, and may yet leave.
 func (c *Conn) awaitResponseAheadOfInput(f *front) {
-	defer c.mind(func() {
-		if !f.ended() {
+	defer c.mind(func(stopped <-chan struct{}) {
+		err := c.in.readAhead()
+		if err == nil {
+			select {
+			case <-stopped:
+				return
+			case <-time.After(doubtGrace):
+			}
+			// The end of the connection lies behind the requests that wait, and a quiet watch may never write.
+			// They have not run, and the close tells a client that stays to send them again (RFC 9112, section 9.3.2).
+			f.makeLast()
+			_, err = io.Copy(io.Discard, c.rw)
+		}
+		if !errors.Is(err, os.ErrDeadlineExceeded) && !f.ended() {
 			c.Close()
 		}
 	})()
 	c.awaitResponse()
 }
 
-// mind calls deserted if the client stops sending before stop is called. Until then nothing else may read.
-func (c *Conn) mind(deserted func()) (stop func()) {
+// mind runs read on a goroutine. Until stop has returned, nothing else may read from the client.
+// Stop closes stopped, and makes reading fail with os.ErrDeadlineExceeded.
+func (c *Conn) mind(read func(stopped <-chan struct{})) (stop func()) {
 	var minder sync.WaitGroup
+	stopped := make(chan struct{})
 	minder.Go(func() {
 		defer c.confinePanic()
-		if err := c.in.readAhead(); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
-			deserted()
-		}
+		read(stopped)
 	})
 	return sync.OnceFunc(func() {
+		close(stopped)
 		_ = c.sock.SetReadDeadline(time.Now())
 		minder.Wait()
 		_ = c.sock.SetReadDeadline(time.Time{})

@@ -45,7 +45,7 @@ func (f *front) SendHeaders(status int, fields stream.Fields, end bool) {
 	defer f.mu.Unlock()
 	if status >= 200 && f.openLocked() {
 		// What is left of an unread body must not be taken for the next request.
-		f.out.last = f.conn.goingAway.Load() || f.bodyUnread
+		f.out.last = f.out.last || f.conn.goingAway.Load() || f.bodyUnread
 		f.out.head(status, fields, end)
 		f.wakeWriterLocked()
 	}
@@ -98,6 +98,12 @@ func (f *front) isLast() bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return f.out.last
+}
+
+func (f *front) makeLast() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.out.last = true
 }
 
 func (f *front) awaitsBody() bool {

@@ -8,6 +8,7 @@ import (
 	"math"
 	"net"
 	"net/http"
+	"os"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -23,10 +24,6 @@ import (
 // spliceBatch is the most that one write of a tunnel carries.
 const spliceBatch = 63 << 10
 
-// desertedGrace is how long a request to upgrade goes on without a 101 once its client has stopped sending.
-// That client may have half-closed, or be gone; only a write would tell. It is the apiserver's request timeout.
-const desertedGrace = time.Minute
-
 // tunnel reports whether it has dealt with the client. Otherwise the exchange has an answer on the front.
 func (c *Conn) tunnel(r *http.Request, t *exchange.Tunnel) bool {
 	// A client may half-close right behind its request, so the end of its input says nothing here.
@@ -41,7 +38,12 @@ func (c *Conn) tunnel(r *http.Request, t *exchange.Tunnel) bool {
 	}
 	head := &io.LimitedReader{R: t.Conn, N: int64(c.options.HeaderSize)}
 	backend := bufio.NewReader(head)
-	stopMinding := c.mind(func() { _ = t.Sock.SetReadDeadline(time.Now().Add(desertedGrace)) })
+	stopMinding := c.mind(func(<-chan struct{}) {
+		// A client that has stopped sending, or sent more than is read ahead, may be gone; only a write would tell.
+		if err := c.in.readAhead(); !errors.Is(err, os.ErrDeadlineExceeded) {
+			_ = t.Sock.SetReadDeadline(time.Now().Add(doubtGrace))
+		}
+	})
 	defer stopMinding()
 	resp, why := roundTrip(t, backend, r)
 	if resp == nil {
