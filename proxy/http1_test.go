@@ -207,3 +207,19 @@ func TestManyEarlyBytesHideForOnlyAMinuteThatAClientLeft(t *testing.T) {
 		r.WantNoRequest()
 	})
 }
+
+func TestUploadThatIsCutIsNoBadRequest(t *testing.T) {
+	for name, c := range map[string]struct{ request, why string }{
+		"a length":  {head("POST", pods, "Content-Length: 9") + "pod", "client_gone"},
+		"chunks":    {head("POST", pods, "Transfer-Encoding: chunked") + "9\r\npod", "client_gone"},
+		"no chunks": {head("POST", pods, "Transfer-Encoding: chunked") + "pod\r\n", "bad_request"},
+	} {
+		runCase(t, name, func(r *rig) {
+			r.StartScripted(1)
+			client := dialWire(r, caller{}).send(c.request)
+			r.Sleep(time.Second)
+			_ = client.Close()
+			wantIncomplete(r, c.why)
+		})
+	}
+}

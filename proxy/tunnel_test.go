@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/http/httptest"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -256,5 +257,39 @@ func TestHalfCloseWaitsForAStalledReader(t *testing.T) {
 		sent := fillSocket(w)
 		r.Must(socket.CloseWrite(w.Conn))
 		equal(r, "at the backend", w.rest(), fmt.Sprint(len(sent), nil))
+	})
+}
+
+func wantIncomplete(r *rig, why string) {
+	r.Helper()
+	r.Sleep(2 * time.Second)
+	page := httptest.NewRecorder()
+	r.Server.Inspect().Metrics().ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/metrics", nil))
+	var counted string
+	for line := range strings.Lines(page.Body.String()) {
+		if strings.HasPrefix(line, "kproxy_incomplete_requests_total") {
+			counted += line
+		}
+	}
+	contains(r, "incomplete requests", counted, fmt.Sprintf("reason=%q} 1", why))
+}
+
+func TestBrokenTunnelIsBlamedOnTheSideThatBroke(t *testing.T) {
+	runCase(t, "the client", func(r *rig) {
+		r.Serving(echoTunnel)
+		r.Start()
+		openTunnel(r, caller{Cleartext: true}, podExec).Conn.(*proxytest.Conn).Cut()
+		wantIncomplete(r, "client_gone")
+	})
+	runCase(t, "the backend", func(r *rig) {
+		r.Serving(func(w http.ResponseWriter, _ *http.Request) {
+			conn, _, _ := http.NewResponseController(w).Hijack()
+			defer conn.Close()
+			_, _ = io.WriteString(conn, switching+"\r\n")
+			conn.(*tls.Conn).NetConn().(*proxytest.Conn).Cut()
+		})
+		r.Start()
+		r.Within(0, func() { openTunnel(r, caller{}, podExec).rest() })
+		wantIncomplete(r, "connection_lost")
 	})
 }

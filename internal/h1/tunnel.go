@@ -136,18 +136,19 @@ func (c *Conn) splice(t *exchange.Tunnel, resp *http.Response, backend *bufio.Re
 	clientEnd, backendEnd := end{c.sock, c.rw}, end{t.Sock, t.Conn}
 	upward := make(chan error, 1)
 	go func() {
-		// After a panic, this also ends the other direction.
+		// After a failed read or a panic, the other direction has nobody to serve.
 		err := errRead
 		defer func() {
-			if errors.Is(err, errRead) {
+			if upward <- err; errors.Is(err, errRead) {
 				_ = t.Sock.Close()
 			}
-			upward <- err
 		}()
 		defer c.confinePanic()
 		err = pipe(backendEnd, clientEnd, fromClient, &t.BytesIn)
 	}()
 	downErr := pipe(clientEnd, backendEnd, append([]byte(head.String()), fromBackend...), &t.BytesOut)
+	// A failed read in one direction makes the other fail too, so only the order tells which side broke.
+	upwardEndedFirst := len(upward) > 0
 	if downErr != nil {
 		// What was written still reaches the client.
 		_ = socket.CloseWrite(c.rw)
@@ -156,7 +157,7 @@ func (c *Conn) splice(t *exchange.Tunnel, resp *http.Response, backend *bufio.Re
 	}
 	upErr := <-upward
 	switch {
-	case errors.Is(upErr, errRead) && downErr == nil, errors.Is(downErr, errWrite):
+	case errors.Is(upErr, errRead) && (downErr == nil || upwardEndedFirst), errors.Is(downErr, errWrite):
 		return reason.ClientGone
 	case downErr != nil:
 		return reason.ConnectionLost
@@ -192,8 +193,6 @@ func pipe(dst, src end, first []byte, count *atomic.Int64) error {
 			_ = dst.sock.CloseWriteThrough(dst.conn)
 			return nil
 		case err != nil:
-			// The source is gone for good, so the other direction has nobody to serve.
-			_ = dst.sock.SetReadDeadline(time.Now())
 			return errRead
 		}
 	}

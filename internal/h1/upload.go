@@ -3,6 +3,7 @@ package h1
 import (
 	"errors"
 	"io"
+	"net"
 	"net/http"
 
 	"github.com/kproxy/kproxy/internal/stream"
@@ -38,11 +39,19 @@ func (f *front) upload(r *http.Request) {
 			return
 		case err != nil && !whole:
 			f.conn.Close()
-			f.abandon(stream.Malformed)
+			f.abandon(causeOf(err))
 		case n > 0 || whole:
 			h.OnData(block[:n], whole)
 		}
 	}
+}
+
+// causeOf tells a body whose connection ended from one that broke the rules.
+func causeOf(err error) stream.Cause {
+	if _, broken := errors.AsType[*net.OpError](err); broken || errors.Is(err, io.ErrUnexpectedEOF) {
+		return stream.Cut
+	}
+	return stream.Malformed
 }
 
 func (f *front) inviteBody() {
