@@ -210,6 +210,7 @@ func TestBadAnswerToAnUpgradeIsNotSpliced(t *testing.T) {
 			})
 			r.Start()
 			dialWire(r, caller{}).send(upgrade(podExec) + "payload").wantAnswer(502)
+			dialWire(r, caller{}).send(upgrade(podExec, "Upgrade: websocket,") + "payload").wantAnswer(502)
 		})
 	}
 }

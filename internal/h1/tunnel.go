@@ -92,13 +92,17 @@ func roundTrip(t *exchange.Tunnel, backend *bufio.Reader, r *http.Request) (*htt
 			return nil, reason.ConnectionLost
 		case err != nil || resp.StatusCode < 100:
 			return nil, reason.BadResponse
-		case resp.StatusCode == http.StatusSwitchingProtocols &&
-			!httpguts.HeaderValuesContainsToken(r.Header["Upgrade"], resp.Header.Get("Upgrade")):
+		case resp.StatusCode == http.StatusSwitchingProtocols && !offered(r, resp.Header.Get("Upgrade")):
 			return nil, reason.BadResponse
 		case resp.StatusCode == http.StatusSwitchingProtocols || resp.StatusCode >= 200:
 			return resp, ""
 		}
 	}
+}
+
+// offered takes no empty member of the client's list for a protocol (RFC 9110, section 5.6.1).
+func offered(r *http.Request, protocol string) bool {
+	return protocol != "" && httpguts.HeaderValuesContainsToken(r.Header["Upgrade"], protocol)
 }
 
 // relayRefusal passes on any answer but a 101, and reports whether all of it got through.
