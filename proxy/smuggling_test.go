@@ -32,6 +32,8 @@ func TestAmbiguousHTTP1ReachesNoBackend(t *testing.T) {
 			head("GET", pods, "Host: other"):                                               400,
 			head("GET", pods, "X-A: a\rX-Remote-User: forged"):                             400,
 			head("GET", pods, "X-A: a\x00"):                                                400,
+			head("GET", "http:/a?b=://kubernetes/api"):                                     400,
+			head("GET", "a:b://kubernetes/api"):                                            400,
 			head("GET", "/a b"):                                                            400,
 			upgrade(podExec, "Content-Length: 99"):                                         400,
 			upgrade(podExec, "Transfer-Encoding: chunked"):                                 400,

@@ -58,9 +58,9 @@ func convert(r *http.Request) (req *stream.Request, upgrade bool) {
 		req.Length = r.ContentLength
 	}
 	if !strings.HasPrefix(req.Target, "/") && (req.Target != "*" || r.Method != http.MethodOptions) {
-		// The absolute form, of which net/http has already taken the host.
+		// The absolute form, of which net/http has already taken the host. Without one, a "://" is part of the path or query.
 		_, rest, _ := strings.Cut(req.Target, "://")
-		if req.Target = ""; strings.IndexAny(rest, "/?") == strings.IndexByte(rest, '/') && strings.Contains(rest, "/") {
+		if req.Target = ""; r.URL.Host != "" && strings.IndexAny(rest, "/?") == strings.IndexByte(rest, '/') && strings.Contains(rest, "/") {
 			req.Target = rest[strings.IndexByte(rest, '/'):]
 		}
 	}
