@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/kproxy/kproxy/internal/stream"
 )
@@ -110,6 +111,10 @@ func impersonated(fields stream.Fields) ([]attributes, error) {
 	}
 	if users != 1 || wanted[0].Name == "" || uids > 1 {
 		return nil, errors.New("impersonation needs exactly one Impersonate-User, and at most one Impersonate-Uid")
+	}
+	// JSON would replace the bytes, and the review would be about another name than the request.
+	if slices.ContainsFunc(wanted, func(at attributes) bool { return !utf8.ValidString(at.Name) || !utf8.ValidString(at.Subresource) }) {
+		return nil, errors.New("an Impersonate-* header is not valid UTF-8")
 	}
 	return wanted, nil
 }

@@ -44,6 +44,8 @@ func TestAuthorizeImpersonation(t *testing.T) {
 		{[]string{"impersonate-other", "x"}, 400, ""},
 		{[]string{group, "a"}, 400, ""},
 		{[]string{user, "bob", group, " system:masters"}, 400, ""},
+		{[]string{user, "bob\xff"}, 400, ""},
+		{[]string{user, "bob", "impersonate-extra-%ff", "v"}, 400, ""},
 		{append(slices.Repeat([]string{group, "a"}, maxImpersonated+1), user, "bob"), 400, ""},
 	} {
 		asked = nil
