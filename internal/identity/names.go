@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"time"
+	"unicode"
 )
 
 const (
@@ -118,8 +119,9 @@ func (a *Authenticator) startReview(k TokenKey, token string, awaited bool) *rev
 }
 
 // Reviewable reports whether token can ever get a name: it is small enough, and Authorization can carry it unchanged.
+// The apiserver trims all of Unicode's white space from that header.
 func Reviewable(token string) bool {
-	return len(token) <= maxTokenSize && !strings.ContainsFunc(token, func(r rune) bool { return r == ' ' || isControl(r) })
+	return len(token) <= maxTokenSize && !strings.ContainsFunc(token, func(r rune) bool { return unicode.IsSpace(r) || isControl(r) })
 }
 
 func (a *Authenticator) reviewInTurn(ctx context.Context, queue *reviewQueue, token string) (*User, error) {

@@ -181,8 +181,12 @@ func TestBadTokensAreNotAmplified(t *testing.T) {
 
 func TestTokenThatAHeaderWouldChangeGetsNoName(t *testing.T) {
 	var server namer
-	if u, _ := server.start(t).AwaitName(t.Context(), KeyOf("good x"), "good x"); u != nil {
-		t.Errorf("named %q", u.Name)
+	a := server.start(t)
+	// The apiserver trims Unicode's white space from the end of Authorization, and so would review "good".
+	for _, token := range []string{"good x", "good\u00a0", "good\u0085", "good\u2003"} {
+		if u, _ := a.AwaitName(t.Context(), KeyOf(token), token); u != nil || a.Proven(KeyOf(token)) {
+			t.Errorf("%q got a name or a proof", token)
+		}
 	}
 }
 
