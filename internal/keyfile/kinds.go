@@ -30,7 +30,7 @@ func (p *Pair) Err() error {
 }
 
 func parsePair(contents [][]byte) (*tls.Certificate, *x509.Certificate, error) {
-	chain, err := parseCertificates(contents[0])
+	chain, err := parseCertificates(contents[0], false)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -58,7 +58,7 @@ func (c *CA) Err() error {
 }
 
 func parseCA(contents [][]byte) (*x509.CertPool, *x509.Certificate, error) {
-	roots, err := parseCertificates(contents[0])
+	roots, err := parseCertificates(contents[0], true)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -70,7 +70,7 @@ func parseCA(contents [][]byte) (*x509.CertPool, *x509.Certificate, error) {
 }
 
 // parseCertificates is stricter than crypto/x509, which passes over a block that is cut short.
-func parseCertificates(content []byte) ([]*x509.Certificate, error) {
+func parseCertificates(content []byte, roots bool) ([]*x509.Certificate, error) {
 	var certs []*x509.Certificate
 	for {
 		block, rest := pem.Decode(content)
@@ -78,7 +78,8 @@ func parseCertificates(content []byte) ([]*x509.Certificate, error) {
 			break
 		}
 		content = rest
-		if block.Type != "CERTIFICATE" {
+		// The apiserver trusts no root whose block has headers.
+		if block.Type != "CERTIFICATE" || roots && len(block.Headers) > 0 {
 			continue
 		}
 		cert, err := x509.ParseCertificate(block.Bytes)

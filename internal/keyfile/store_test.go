@@ -1,6 +1,7 @@
 package keyfile
 
 import (
+	"encoding/pem"
 	"errors"
 	"io/fs"
 	"log/slog"
@@ -120,6 +121,19 @@ func TestBundleChangesOnlyWithWholeNewContent(t *testing.T) {
 		promisedDelay()
 		if bundle.Get().Equal(first) {
 			t.Fatal("the pool lacks the new root")
+		}
+	})
+}
+
+func TestRootWithPEMHeadersIsLeftOutAsByTheApiserver(t *testing.T) {
+	withStore(t, func(t *testing.T, s *Store, ca *testpki.CA, dir string) {
+		plain, _ := ca.Write(t, dir, "ca")
+		block, _ := pem.Decode(testpki.NewCA(t, "retired").CertPEM)
+		block.Headers = map[string]string{"Comment": "retired"}
+		both := filepath.Join(dir, "both")
+		must(t, os.WriteFile(both, slices.Concat(pem.EncodeToMemory(block), ca.CertPEM), 0o600))
+		if !s.CA(both).Get().Equal(s.CA(plain).Get()) {
+			t.Fatal("the pool has a root that the apiserver would not trust")
 		}
 	})
 }
