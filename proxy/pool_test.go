@@ -1,6 +1,7 @@
 package proxy_test
 
 import (
+	"encoding/base64"
 	"fmt"
 	"io"
 	"net/http"
@@ -172,6 +173,25 @@ func TestAnswerToOptionsProvesNoToken(t *testing.T) {
 		unproven := r.WantRequest().Respond(200, "").Peer
 		r.Sleep(0)
 		equal(r, "the token's lane", roundTrip(r, stranger).Peer, unproven)
+	})
+}
+
+func TestUpgradeWithTwoTokensProvesNeither(t *testing.T) {
+	run(t, func(r *rig) {
+		r.Serving(func(w http.ResponseWriter, req *http.Request) {
+			if req.Header.Get("Upgrade") != "" {
+				echoTunnel(w, req)
+			} else {
+				_, _ = io.WriteString(w, req.RemoteAddr)
+			}
+		})
+		r.Start()
+		connectionOf := func(token string) string {
+			return dialWire(r, caller{}).send(head("GET", pods, "Authorization: Bearer "+token)).wantAnswer(200).body
+		}
+		spare := "base64url.bearer.authorization.k8s.io." + base64.RawURLEncoding.EncodeToString([]byte("good-token"))
+		dialWire(r, caller{}).send(upgrade(podExec, "Authorization: Bearer junk", "Sec-WebSocket-Protocol: v5.channel.k8s.io, "+spare)).wantHead(101)
+		equal(r, "the token's lane", connectionOf("junk"), connectionOf("never-seen"))
 	})
 }
 

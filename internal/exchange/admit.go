@@ -283,6 +283,7 @@ func (x *exchange) learn(status int, lane pool.Lane) {
 	case status == http.StatusUnauthorized:
 		x.up.Rules().Auth.Forget(x.profile.tokenKey)
 	case x.method == http.MethodOptions: // "*" and a CORS preflight are answered before authentication
+	case x.kind == cluster.Tunnel && identity.HasSpareToken(x.profile.fields): // either may have been the good one
 	case status/100 == 2 || status == http.StatusSwitchingProtocols:
 		x.up.Rules().Auth.Prove(x.profile.tokenKey)
 	}
