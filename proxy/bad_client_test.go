@@ -332,3 +332,34 @@ func TestHeadersInSeveralFramesCannotBreakASharedConnection(t *testing.T) {
 		})
 	}
 }
+
+// The server of x/net 0.57 returns connection credit twice for what a handler reads after a reset,
+// and panics when its window passes 2 GiB. This one starts near that, to spare the test the bytes.
+func TestCancelledUploadsCannotBreakASharedConnection(t *testing.T) {
+	run(t, func(r *rig) {
+		body := pattern(256 << 10)
+		a := r.Serving(func(w http.ResponseWriter, req *http.Request) {
+			if req.RequestURI == podLog {
+				flush(w)
+			} else if req.Method == http.MethodGet {
+				return
+			}
+			<-req.Context().Done()
+			time.Sleep(time.Millisecond)
+			_, _ = io.CopyN(io.Discard, req.Body, int64(len(body)))
+		})
+		r.Sleep(0)
+		a.Server().HTTP2.MaxReceiveBufferPerConnection = math.MaxInt32 - 2<<20
+		r.Start()
+		client := r.Client()
+		client.Get(pods).WantStatus(200)
+		logs := r.Client().Get(podLog).WantStatus(200)
+		for range 12 {
+			post := client.Begin("POST", pods).Send(body)
+			r.Sleep(100 * time.Millisecond)
+			post.Reset(http2.ErrCodeCancel)
+		}
+		r.Sleep(3 * time.Second)
+		logs.WantQuiet()
+	})
+}

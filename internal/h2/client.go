@@ -210,11 +210,18 @@ func (c *Client) Tick() ClientState {
 		Used:      opened || len(c.streams)+len(c.waiting) > 0,
 		Streams:   len(c.streams) + len(c.waiting),
 		Ready:     c.gotSettings,
-		Retired:   c.draining || c.lastID > maxStreamID-2*maxClientStreams,
+		Retired:   c.draining || c.wornOutLocked(),
 		PingSent:  c.pingSent,
 		RoundTrip: c.rtt,
 		Starved:   c.writerDue,
 	}
+}
+
+// wornOutLocked reports whether the stream IDs or the window are on their way to overflowing. A Go server returns
+// connection credit twice for what a handler reads after a reset, and panics once that adds up to maxWindow.
+// Half of the way there is left for the streams that are still open.
+func (c *Client) wornOutLocked() bool {
+	return c.lastID > maxStreamID-2*maxClientStreams || c.sendWindow > (c.fullWindow+maxWindow)/2
 }
 
 // AppendHandlers appends the handler of every open stream.

@@ -98,6 +98,7 @@ type conn struct {
 	tableResized bool
 
 	sendWindow     int64
+	fullWindow     int64 // the size that the peer's first credit gave sendWindow, or 0
 	recvOwed       int
 	peerWindow     int64
 	peerFrameSize  int

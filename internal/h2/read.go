@@ -317,6 +317,9 @@ func (c *conn) addCredit(id uint32, n int64) (useful, overflow bool, err error) 
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if id == 0 {
+		if c.fullWindow == 0 {
+			c.fullWindow = defaultWindow + n
+		}
 		if c.sendWindow += n; c.sendable.head != nil {
 			c.wakeWriterLocked()
 		}
