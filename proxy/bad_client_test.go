@@ -363,3 +363,37 @@ func TestCancelledUploadsCannotBreakASharedConnection(t *testing.T) {
 		logs.WantQuiet()
 	})
 }
+
+// A Go server answers each DATA frame on a closed stream with a reset, and closes the connection
+// once 10,000 of those wait for its socket.
+func TestUploadInTinyFramesCannotBreakASharedConnection(t *testing.T) {
+	run(t, func(r *rig) {
+		text, busy := pattern(60<<10), make(chan struct{})
+		a := r.Serving(func(w http.ResponseWriter, req *http.Request) {
+			if req.RequestURI == podLog {
+				flush(w)
+				<-busy
+				_, _ = io.WriteString(w, text)
+				flush(w)
+				neverAnswer(w, req)
+			}
+		})
+		r.Start()
+		client := r.Client()
+		client.Get(pods).WantStatus(200)
+		logs := getMany(r.Client(), podLog, 8)
+		r.Sleep(0)
+		a.SetDelay(10 * time.Millisecond)
+		post := client.Begin("POST", pods)
+		r.Sleep(5 * time.Millisecond)
+		client.Write([]byte(strings.Repeat(frame(http2.FrameData, 0, post.ID, "."), 60000)))
+		// The response has left the backend, and the logs fill its socket ahead of the frames' arrival.
+		r.Sleep(7 * time.Millisecond)
+		close(busy)
+		post.WantStatus(200)
+		r.Sleep(3 * time.Second)
+		for _, log := range logs {
+			log.WantData(text).WantQuiet()
+		}
+	})
+}

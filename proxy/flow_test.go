@@ -249,3 +249,19 @@ func TestBudgetCoversHeaders(t *testing.T) {
 		})
 	}
 }
+
+func TestUploadInTinyFramesArrivesWholeInFewerFrames(t *testing.T) {
+	run(t, func(r *rig) {
+		r.StartScripted(1)
+		client := r.Client()
+		post := client.Begin("POST", pods)
+		seen := r.WantRequest()
+		seen.Backend.SetDelay(10 * time.Millisecond)
+		r.Within(50*time.Millisecond, func() {
+			client.Write([]byte(strings.Repeat(frame(http2.FrameData, 0, post.ID, "."), 10000)))
+			post.End()
+			seen.WantBody(strings.Repeat(".", 10000))
+		})
+		between(r, "frames", seen.Peer.Count(http2.FrameData), 1, 2100)
+	})
+}

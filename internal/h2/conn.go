@@ -112,6 +112,10 @@ type conn struct {
 	afterPing func() // runs, locked, at the acknowledgement
 	rtt       time.Duration
 
+	// unconfirmed counts the DATA frames to a backend that no acknowledged PING has followed.
+	// The outstanding PING follows confirming of them.
+	unconfirmed, confirming int32
+
 	cancels   allowance // of a client's streams, before their response
 	abandoned [2]int    // streams that we reset before their response, in this and the last period
 

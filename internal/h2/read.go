@@ -370,6 +370,7 @@ func (c *conn) onPing(f *http2.PingFrame) error {
 	}
 	c.measureLocked(time.Since(c.pingSent))
 	c.pingSent = time.Time{}
+	c.countDataLocked(-c.confirming)
 	if c.afterPing != nil {
 		c.afterPing()
 	}

@@ -125,13 +125,14 @@ func (s *Stream) writeDataLocked(rest []byte, limit int) (written int) {
 	c := s.conn
 	hasTrailers := s.block != nil && s.block.trailers != nil
 	ended := false
-	for written < limit && c.out.Len() < outputHighWater {
+	for written < limit && c.takesDataLocked() {
 		n := int(min(int64(limit-written), int64(c.peerFrameSize), int64(outputHighWater-c.out.Len()), s.sendWindow, c.sendWindow))
 		if n <= 0 {
 			break
 		}
 		ended = s.endQueued && !hasTrailers && written+n == len(rest)
 		c.writeFrameLocked(http2.FrameData, flagIf(ended, http2.FlagDataEndStream), s.id, rest[written:written+n])
+		c.countDataLocked(1)
 		s.sendWindow -= int64(n)
 		c.sendWindow -= int64(n)
 		written += n

@@ -21,6 +21,11 @@ const (
 	// Frames that flow control does not cover end a connection whose peer provokes them and does not read.
 	maxQueuedControl = 10000
 	maxOutput        = 8 << 20
+
+	// maxUnconfirmed keeps a Go server below its own maxQueuedControl. It answers each DATA frame on a stream that it
+	// has closed with a reset, and a window can be spent a byte at a time. At this bound, bytes gather in their
+	// streams' queues for a round trip, and leave in full frames.
+	maxUnconfirmed = 2048
 )
 
 // controlWriter lets the Framer, always used under the lock, append to the output.
@@ -76,9 +81,29 @@ func (c *conn) pingLocked() {
 	if c.pingSent.IsZero() && c.sock != nil {
 		c.pingSent = time.Now()
 		c.pingCount++
+		c.confirming = c.unconfirmed
 		var payload [8]byte
 		binary.BigEndian.PutUint64(payload[:], c.pingCount)
 		_ = c.framer.WritePing(false, payload)
+	}
+}
+
+// takesDataLocked reports whether a DATA frame may enter the output, credit aside.
+func (c *conn) takesDataLocked() bool {
+	return c.out.Len() < outputHighWater && c.unconfirmed < maxUnconfirmed
+}
+
+// countDataLocked notes DATA frames that were sent, or confirmed if n is negative.
+// It asks early, so that ordinary traffic does not wait for the answer.
+func (c *conn) countDataLocked(n int32) {
+	if c.isServer {
+		return
+	}
+	if c.unconfirmed += n; c.unconfirmed >= maxUnconfirmed/2 {
+		c.pingLocked()
+	}
+	if n < 0 && c.sendable.head != nil {
+		c.wakeWriterLocked()
 	}
 }
 
@@ -131,7 +156,7 @@ func (c *conn) write() {
 func (c *conn) nextBatch(progressed []stream.Handler) (batch stream.Buffer, _ []stream.Handler, last bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for c.sendable.head != nil && c.sendWindow > 0 && c.out.Len() < outputHighWater && !c.closed {
+	for c.sendable.head != nil && c.sendWindow > 0 && c.takesDataLocked() && !c.closed {
 		s := c.sendable.head
 		c.sendable.remove(s)
 		s.listed = false
