@@ -265,3 +265,29 @@ func TestUploadInTinyFramesArrivesWholeInFewerFrames(t *testing.T) {
 		between(r, "frames", seen.Peer.Count(http2.FrameData), 1, 2100)
 	})
 }
+
+// An aggregated API chooses the pace of its own events.
+func TestTricklingEventsHoldUpNoOtherLargeEvent(t *testing.T) {
+	run(t, func(r *rig) {
+		const opening = `{"type":"MODIFIED","object":{"metadata":{"resourceVersion":"11"},"data":"`
+		r.Config.Limits.BufferMemory = 4 << 20
+		r.StartScripted(1)
+		var slow []*proxytest.Stream
+		for range 3 {
+			_, feed := openWatch(r, r.Client())
+			slow = append(slow, feed.Send(opening+strings.Repeat("x", 600<<10)))
+			r.Sleep(0)
+		}
+		watch, feed := openWatch(r, r.Client())
+		large := opening + strings.Repeat("x", 200<<10) + "\"}}\n"
+		rest := large
+		for range 12 {
+			for _, s := range slow {
+				s.Offer("x")
+			}
+			rest = rest[feed.Offer(rest):]
+			r.Sleep(250 * time.Millisecond)
+		}
+		equal(r, "bytes of the event that arrived in 3 s", len(watch.Unread()), len(large))
+	})
+}

@@ -35,7 +35,7 @@ type attempt struct {
 	scanner  watch.Scanner
 	cursor   uint64        // when it was opened
 	accepted age           // when the 200 came, or 0
-	credited age           // when a large event last made progress
+	credited age           // when a large event last made progress at the gate, or 0
 	ended    reason.Reason // why no more bytes will come
 	spoken   bool          // an event has been taken from it
 

@@ -19,8 +19,10 @@ const (
 	minWatchAge = 1100 * time.Millisecond
 	// batchSize bounds the events that enter the client's queue at once. The rest stay where they can be shed.
 	batchSize = 64 << 10
-	// stuckEvent is how long a large event may make no progress before its place at the gate goes to the next.
+	// stuckEvent is how long a large event may take to grow by eventStep before its place at the gate goes to the next.
+	// If any byte counted, two sources that trickle would keep all other large events waiting.
 	stuckEvent = time.Second
+	eventStep  = 64 << 10
 	// maxLateRefusals ends a watch whose moves all seem to succeed, and then yield nothing but an ERROR.
 	maxLateRefusals = 3
 )
@@ -162,15 +164,17 @@ func (x *exchange) creditEventLocked(a *attempt) {
 		a.leaveGate()
 	} else if x.budget().Pressure() {
 		if a.turn == nil {
-			a.turn = x.client.relay.largeEvents.Enter(a.continueEvent)
+			a.turn, a.credited = x.client.relay.largeEvents.Enter(a.continueEvent), 0
 		}
 		if !a.turn.Granted() {
 			return
 		}
 	}
-	if a.turn != nil {
-		a.credited = x.now()
-		x.reached(a.credited, a.credited+stuckEvent)
+	if held := a.held.Len(); a.turn != nil && (a.credited == 0 || held/eventStep != (held-a.owed)/eventStep) {
+		a.credited = max(x.now(), 1)
+	}
+	if a.turn != nil && x.reached(x.now(), a.credited+stuckEvent) {
+		a.leaveGate()
 	}
 	if a.owed > 0 {
 		a.stream.Grant(a.owed)
