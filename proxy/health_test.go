@@ -499,3 +499,36 @@ func TestBackendThatRecoversDuringASuspicionStillJoins(t *testing.T) {
 		contains(r, "the keeper's offer", a.WantRequest().Header("user-agent"), "kproxy/")
 	})
 }
+
+// lateRefusal holds up whoever asks whether it is a refusal, as the scheduler may at any moment.
+type lateRefusal chan struct{}
+
+func (lateRefusal) Error() string { return "connection refused" }
+
+func (e lateRefusal) Is(target error) bool {
+	refusal := target == syscall.ECONNREFUSED //nolint:errorlint // Is compares one link of the chain
+	if refusal {
+		<-e
+	}
+	return refusal
+}
+
+func TestLateDialFailureDoesNotKillABackendThatHasConnectedSince(t *testing.T) {
+	run(t, func(r *rig) {
+		r.StartScripted(1)
+		a, late := r.Backends[0], make(lateRefusal)
+		a.FailDials(late)
+		get := r.Connect(caller{}).Get(pods)
+		r.Sleep(0)
+		a.Restore()
+		post := r.Client().Post(pods, "pod")
+		seen := r.WantRequest()
+		close(late)
+		r.Sleep(0)
+		equal(r, "states", history(r, a), "healthy unready")
+		seen.Respond(201, "")
+		post.WantStatus(201)
+		r.WantRequest().Respond(200, "")
+		get.WantStatus(200)
+	})
+}

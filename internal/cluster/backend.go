@@ -38,6 +38,8 @@ type Backend struct {
 	change  atomic.Pointer[transition] // the latest
 	refuses atomic.Bool                // the latest dial reached the host, and nothing listened
 
+	// Take mu before the pool's lock. Whatever may declare the backend dead asks the pool again under mu: a connection
+	// may have been made since the bad news, and only the next one would end that death.
 	mu      sync.Mutex
 	tracker healthcheck.Tracker
 	probed  bool
@@ -208,9 +210,9 @@ func (o *poolOwner) Connected() {
 	(*Backend)(o).update(func(b *Backend) { b.tracker.Connected() })
 }
 
-func (o *poolOwner) DialFailed(err error, othersAnswer bool) {
+func (o *poolOwner) DialFailed(err error) {
 	o.refuses.Store(errors.Is(err, syscall.ECONNREFUSED))
-	(*Backend)(o).update(func(b *Backend) { b.tracker.DialFailed(err, othersAnswer) })
+	(*Backend)(o).update(func(b *Backend) { b.tracker.DialFailed(err, b.Pool.Answers()) })
 }
 
 func (o *poolOwner) ConnectionFailed(err error) { (*Backend)(o).logFailure(err) }

@@ -92,13 +92,7 @@ func (c *Cluster) tick(m *monitorState, period time.Duration) (busy bool) {
 			own.DeadAfter = max(own.DeadAfter, clientPatience)
 		}
 		reports[i] = b.Pool.Tick(now, m.awakeSince, own)
-		if reports[i].Silence >= reports[i].Patience.DeadAfter {
-			// A dial that hangs reports nothing, and an earlier refusal must not vouch for a silent host.
-			b.refuses.Store(false)
-		}
-		b.update(func(b *Backend) {
-			b.tracker.Silent(reports[i].Silence, reports[i].Patience.SuspectAfter, reports[i].Patience.DeadAfter)
-		})
+		b.takeReport(reports[i])
 	}
 	c.react(m)
 	for i, b := range backends {
@@ -118,6 +112,17 @@ func (c *Cluster) tick(m *monitorState, period time.Duration) (busy bool) {
 		busy = busy || remembers || reports[i].Conns > 0 || v.observed == healthcheck.Suspect || tunnels
 	}
 	return busy
+}
+
+func (b *Backend) takeReport(r pool.Report) {
+	b.update(func(b *Backend) {
+		silence := min(r.Silence, b.Pool.Silence())
+		if silence >= r.Patience.DeadAfter {
+			// A dial that hangs reports nothing, and an earlier refusal must not vouch for a silent host.
+			b.refuses.Store(false)
+		}
+		b.tracker.Silent(silence, r.Patience.SuspectAfter, r.Patience.DeadAfter)
+	})
 }
 
 // hasAlternative reports whether some other backend in use still answers.

@@ -116,7 +116,6 @@ func (c *Conn) ended(err error) {
 		p.lanes[c.lane].retired--
 	}
 	wasReady := c.ready
-	othersAnswer := slices.ContainsFunc(p.conns, func(other *Conn) bool { return other.ready })
 	var dialErr error
 	var panicked *h2.PanicError
 	switch {
@@ -125,7 +124,7 @@ func (c *Conn) ended(err error) {
 		err = nil
 	case !wasReady && err != nil:
 		p.dialErr, dialErr = err, err
-	case othersAnswer:
+	case p.answersLocked():
 	case p.dialErr != nil:
 		// That failure may be hours old, so only another dial can tell.
 		p.lastWarm = time.Time{}
@@ -139,7 +138,7 @@ func (c *Conn) ended(err error) {
 		p.owner.ConnectionFailed(err)
 	}
 	if dialErr != nil {
-		p.owner.DialFailed(dialErr, othersAnswer)
+		p.owner.DialFailed(dialErr)
 	}
 }
 

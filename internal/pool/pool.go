@@ -35,7 +35,7 @@ type Owner interface {
 	// Dialling means that Tick is needed from now on, until it reports no connection.
 	Dialling()
 	Connected()
-	DialFailed(err error, othersAnswer bool)
+	DialFailed(err error)
 	// ConnectionFailed reports the loss of a connection that had worked, or a breach of the protocol on one.
 	ConnectionFailed(err error)
 }
@@ -143,6 +143,24 @@ func (p *Pool) Stats() (conns int, roundTrip time.Duration) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return len(p.conns), p.roundTrip
+}
+
+// Answers reports whether the backend has spoken on some connection that is still open.
+func (p *Pool) Answers() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.answersLocked()
+}
+
+func (p *Pool) answersLocked() bool {
+	return slices.ContainsFunc(p.conns, func(c *Conn) bool { return c.ready })
+}
+
+// Silence is that of the latest Tick as it stands now. A new connection ends it before the Owner hears of one.
+func (p *Pool) Silence() time.Duration {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return time.Since(p.quietSince)
 }
 
 // Cut closes every connection.
