@@ -122,14 +122,17 @@ func (c *Cluster) roused() <-chan struct{} {
 	if !c.rests() {
 		return nil
 	}
-	alarm := make(chan struct{})
-	if !c.alarm.CompareAndSwap(nil, &alarm) {
-		if set := c.alarm.Load(); set != nil {
-			return *set
-		}
-		return nil
+	return c.setAlarm()
+}
+
+// setAlarm returns nil if the rest has ended meanwhile.
+func (c *Cluster) setAlarm() <-chan struct{} {
+	c.alarm.CompareAndSwap(nil, new(make(chan struct{})))
+	// A request that came before the alarm was set had none to close, so look again.
+	if alarm := c.alarm.Load(); alarm != nil && c.rests() {
+		return *alarm
 	}
-	return alarm
+	return nil
 }
 
 func (c *Cluster) rests() bool { return c.Settings().MayRest && !c.inUse() }
