@@ -532,3 +532,22 @@ func TestLateDialFailureDoesNotKillABackendThatHasConnectedSince(t *testing.T) {
 		get.WantStatus(200)
 	})
 }
+
+func TestPastSlownessDoesNotDelayASuspicion(t *testing.T) {
+	run(t, func(r *rig) {
+		r.StartScripted(1)
+		a, client := r.Backends[0], r.Client()
+		a.SetDelay(400 * time.Millisecond)
+		logs := client.Get(podLog)
+		feed := r.WantRequest().Begin(200)
+		logs.WantStatus(200)
+		a.SetDelay(0)
+		// The connection is never quiet for long enough to be asked for a sign of life.
+		for range 100 {
+			feed.Send("x")
+			r.Sleep(100 * time.Millisecond)
+		}
+		a.Freeze()
+		r.Within(1200*time.Millisecond, func() { a.WantState("suspect") })
+	})
+}

@@ -37,6 +37,7 @@ type Report struct {
 func (p *Pool) Tick(now, awakeSince time.Time, patience Patience) Report {
 	conns := p.snapshot()
 	_, roundTrip := p.Stats()
+	distant := 4*roundTrip > patience.SuspectAfter
 	patience = Patience{max(patience.SuspectAfter, 4*roundTrip), max(patience.DeadAfter, 4*roundTrip)}
 	report := Report{Patience: patience, Conns: len(conns)}
 
@@ -78,6 +79,9 @@ func (p *Pool) Tick(now, awakeSince time.Time, patience Patience) Report {
 		}
 	case report.Silence >= patience.SuspectAfter*3/16 && heartbeat != nil:
 		// A little under a quarter, so that the answer's own delay does not cost a whole tick.
+		heartbeat.client.Ping()
+	case distant && heartbeat != nil:
+		// Steady traffic needs no PING, so one slow answer would otherwise stretch the patience for good.
 		heartbeat.client.Ping()
 	}
 	return report
