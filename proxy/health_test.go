@@ -506,7 +506,7 @@ type lateRefusal chan struct{}
 func (lateRefusal) Error() string { return "connection refused" }
 
 func (e lateRefusal) Is(target error) bool {
-	refusal := target == syscall.ECONNREFUSED //nolint:errorlint // Is compares one link of the chain
+	refusal := target == syscall.ECONNREFUSED
 	if refusal {
 		<-e
 	}
