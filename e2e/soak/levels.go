@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
+	"strconv"
 	"time"
 
 	"github.com/kproxy/kproxy/e2e/harness"
@@ -18,16 +20,19 @@ type levels struct {
 }
 
 func (l levels) String() string {
-	return fmt.Sprintf("%.0f goroutines, %.0f descriptors, %.0f pooled connections, %.0f bytes buffered, %.1f MiB of heap",
-		l.goroutines, l.descriptors, l.pooled, l.buffered, l.heap/(1<<20))
+	return fmt.Sprintf("%.0f goroutines, %.0f descriptors, %.0f pooled connections, %.0f bytes buffered, %.0f KiB of heap",
+		l.goroutines, l.descriptors, l.pooled, l.buffered, l.heap/(1<<10))
 }
 
+// heapRoom is for the metric series and the recent transitions that faults add.
+const heapRoom = 256 << 10
+
 // exceeds leaves out each pooled connection's goroutine and descriptor, since their number follows the
-// latest load. The heap has room for the metric series and the recent transitions that faults add.
+// latest load.
 func (l levels) exceeds(start levels) bool {
 	more := l.pooled - start.pooled
 	return l.goroutines > start.goroutines+more || l.descriptors > start.descriptors+more ||
-		l.buffered > start.buffered || l.heap > start.heap+1<<20
+		l.buffered > start.buffered || l.heap > start.heap+heapRoom
 }
 
 func (s *soak) levels(ctx context.Context) (l levels, err error) {
@@ -46,8 +51,8 @@ func (s *soak) levels(ctx context.Context) (l levels, err error) {
 	}); err != nil {
 		return l, err
 	}
-	for range 2 { // A sync.Pool takes two collections to empty.
-		if _, err := s.proxy.AdminGet(ctx, "/debug/pprof/heap?gc=1"); err != nil {
+	for range 3 { // A sync.Pool takes two collections to empty, and cleanups run between two.
+		if l.heap, err = s.liveHeap(ctx); err != nil {
 			return l, err
 		}
 	}
@@ -56,9 +61,24 @@ func (s *soak) levels(ctx context.Context) (l levels, err error) {
 		err = errors.Join(err, readErr)
 		return value
 	}
-	l.heap = read("go_memstats_heap_alloc_bytes") // first, before the scrapes leave garbage
 	l.goroutines, l.descriptors, l.buffered = read("go_goroutines"), read("process_open_fds"), read("kproxy_buffer_usage_bytes")
 	return l, err
+}
+
+var heapAlloc = regexp.MustCompile(`(?m)^# HeapAlloc = (\d+)$`)
+
+// liveHeap takes the figure that the profile notes right after its collection. A metric, read later,
+// would include the garbage of writing that profile, which grows with the age of the process.
+func (s *soak) liveHeap(ctx context.Context) (float64, error) {
+	profile, err := s.proxy.AdminGet(ctx, "/debug/pprof/heap?gc=1&debug=1")
+	if err != nil {
+		return 0, err
+	}
+	match := heapAlloc.FindSubmatch(profile)
+	if match == nil {
+		return 0, errors.New("the heap profile has no HeapAlloc")
+	}
+	return strconv.ParseFloat(string(match[1]), 64)
 }
 
 // startingLevels are taken after a short load, which fills the pools and whatever is built at first use.
