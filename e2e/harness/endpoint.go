@@ -113,8 +113,10 @@ func (e Endpoint) Kubectl(ctx context.Context, c Credential, args ...string) *ex
 	return cmd
 }
 
-// Get returns the body of a 200, and an error for any other answer.
+// Get returns the body of a 200, and an error for any other answer, or for none within Patience.
 func Get(ctx context.Context, client *http.Client, url string) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, Patience)
+	defer cancel()
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	if err != nil {
 		return nil, err

@@ -3,6 +3,7 @@ package operations
 import (
 	"context"
 	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/kproxy/kproxy/e2e/harness"
@@ -41,6 +42,8 @@ func TestNobodyNoticesTheRestartOfADrainedAPIServer(t *testing.T) {
 		return err
 	})
 	check(t, b.Restart(ctx))
+	// A reload leaves a cluster alone unless something in it has changed.
+	check(t, proxy.WriteConfig(strings.Replace(proxy.GeneratedConfig(), "    backends:", "    balancer: {policy: round_robin}\n    backends:", 1)))
 	run("reload")
 	check(t, load.AwaitProgress(ctx))
 	check(t, proxy.AwaitState(ctx, b, "drained"))
