@@ -45,6 +45,8 @@ type witness struct {
 	onEnd                   func()
 	declared, received      int64
 	answered, ended, closed bool
+	// responded does not end what the peer may send: the response can be waiting for credit.
+	responded bool
 }
 
 func (w *witness) checkFields(fields stream.Fields) {
@@ -98,7 +100,7 @@ func checkEnd(t *testing.T, c *conn, err error, witnesses []*witness, sent io.Re
 		t.Errorf("%d bytes and %d streams are left", used, len(c.streams)+len(c.waiting))
 	}
 	for _, w := range witnesses {
-		if !w.ended && !w.closed {
+		if !w.ended && !w.closed && !w.responded {
 			t.Errorf("a stream never heard of its end: %+v", w)
 		}
 	}
@@ -147,7 +149,10 @@ func (r *responder) Accept(s stream.Front, req *stream.Request) {
 		r.t.Errorf("the request %+v came through", req)
 	}
 	w.onEnd = func() {
-		switch w.ended = true; target {
+		if w.responded {
+			return
+		}
+		switch w.responded = true; target {
 		case "/never":
 		case "/large":
 			s.SendHeaders(http.StatusOK, nil, false)
