@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log"
 	"regexp"
 	"strconv"
 	"time"
@@ -96,13 +97,15 @@ func (s *soak) startingLevels(ctx context.Context) (levels, error) {
 }
 
 func (s *soak) awaitReturn(ctx context.Context, start levels) (end levels, err error) {
+	log.Print("the clients have gone")
 	err = harness.Await(ctx, func(ctx context.Context) error {
 		now, err := s.levels(ctx)
 		if err != nil {
 			return err
 		}
 		if end = now; end.exceeds(start) {
-			sleepUntil(ctx, time.Now().Add(time.Second))
+			log.Printf("  not yet at rest: %s", end)
+			sleepUntil(ctx, time.Now().Add(5*time.Second))
 			return fmt.Errorf("kproxy began with %s, and is left with %s", start, end)
 		}
 		return nil
