@@ -45,8 +45,8 @@ type Call struct {
 	mu     sync.Mutex
 	Grant  grant.Grant
 	driver Driver
-	timer  *time.Timer
-	wakeAt Age // 0 unless the timer is set
+	timer  *time.Timer // nil while the client's alarm stands in for it
+	wakeAt Age         // 0 unless one of the two is set
 	extra  *extra
 
 	// Backend is that of the latest attempt to have served the client and ended.
@@ -138,32 +138,12 @@ func (c *Call) QueueForLargeEvent() *source.Turn {
 	return c.client.relay.largeEvents.Enter(c.client.claim(), c.Wake)
 }
 
-// WakeAt makes sure that the Driver is woken no later than when.
-func (c *Call) WakeAt(when Age) {
-	if c.wakeAt != 0 && c.wakeAt <= when {
-		return
-	}
-	c.wakeAt = max(when, 1)
-	if c.timer == nil {
-		c.timer = time.AfterFunc(when-c.Now(), c.ring)
-	} else {
-		c.timer.Reset(when - c.Now())
-	}
-}
-
 // WakeAtChange makes sure that the Driver is woken once the cluster's Changes have moved on from seen.
 func (c *Call) WakeAtChange(seen uint64) {
 	c.waiter = true
 	if !c.Up.WaitForChange(c, seen) {
 		c.WakeAt(c.Now())
 	}
-}
-
-func (c *Call) ring() {
-	c.Do(func() {
-		c.wakeAt = 0
-		c.driver.Wake()
-	})
 }
 
 // Wake has the Driver look at its situation again. The caller must not hold the call's lock.

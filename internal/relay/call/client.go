@@ -51,6 +51,7 @@ type Client struct {
 
 	mu    sync.Mutex
 	first *Call
+	alarm *alarm // nil unless it is set
 	// lastBusy is when a stranger last began a request or ended a stream, in Unix nanoseconds.
 	lastBusy int64
 }
@@ -105,6 +106,7 @@ func (c *Call) streams() bool { return c.Kind != cluster.Request && c.status < h
 func (cl *Client) Closed() {
 	// The connection has told its streams, unless a panic got in the way.
 	cl.abandonAll(reason.ClientGone)
+	cl.dropAlarm()
 	cl.relay.mu.Lock()
 	defer cl.relay.mu.Unlock()
 	delete(cl.relay.clients, cl)

@@ -53,6 +53,8 @@ type Behavior struct {
 	Piece func() int
 	// WatchLimit ends a watch that has no timeoutSeconds. Default: 40 minutes.
 	WatchLimit time.Duration
+	// IgnoresTimeout leaves timeoutSeconds to kproxy.
+	IgnoresTimeout bool
 
 	Unready bool
 	// NoEtcd stops the caches, hangs reads and writes, and fails probes after 4 s.

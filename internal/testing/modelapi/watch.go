@@ -38,6 +38,9 @@ func parseWatch(query url.Values, info *kube.Request, b *Behavior) (o watchOptio
 		Color: strings.TrimPrefix(query.Get("labelSelector"), "color="),
 	}
 	seconds, _ := strconv.Atoi(query.Get("timeoutSeconds"))
+	if b.IgnoresTimeout {
+		seconds = 0
+	}
 	o.timeout, o.bookmarks = cmp.Or(time.Duration(seconds)*time.Second, b.WatchLimit, 40*time.Minute), isTrue("allowWatchBookmarks")
 	var err error
 	o.version, err = strconv.ParseUint(cmp.Or(query.Get("resourceVersion"), "0"), 10, 64)

@@ -9,7 +9,7 @@ import (
 	"github.com/kproxy/kproxy/proxy"
 )
 
-// finale is a last act that leaves no backend, or no kproxy, for the storm's own promises to rest on. Half of the storms have one.
+// finale is a last act that is too long, or leaves too little standing, to be part of the storm. Most storms have one.
 func (s *storm) finale(d *dice) {
 	switch d.below(12) {
 	case 0, 1, 2:
@@ -25,7 +25,20 @@ func (s *storm) finale(d *dice) {
 	case 5:
 		s.Config.Shutdown.Timeout = leaveTimeout
 		s.leave("the cluster's removal", func() { s.reload(func(c *proxy.Cluster) { c.Name = "successor" }) })
+	case 6:
+		s.awaitDistantTimeouts(d)
 	}
+}
+
+// awaitDistantTimeouts has kproxy alone keep timeouts that are too far off for a timer of their own, across a move.
+func (s *storm) awaitDistantTimeouts(d *dice) {
+	s.changeAll(func(b *modelapi.Behavior) { b.IgnoresTimeout = true })
+	for range 4 {
+		s.openWithTimeout(ask{query: s.fromNow()}, time.Duration(31+d.below(6))*time.Second)
+	}
+	s.Sleep(d.upTo(5 * time.Second))
+	s.nodes[1].Kill()
+	s.calls.Wait()
 }
 
 // stillOpen returns the watches that are, and of those the ones that kproxy has no excuse to end.
