@@ -56,7 +56,7 @@ func TestHotPathsAllocateLittle(t *testing.T) {
 			client := r.Connect(caller{Cert: r.ClientCA.Client(r, "alice", "dev")})
 			return func() { roundTrip(r, client) }
 		}},
-		{"a GET in HTTP/1.1", 14, func(r *rig) func() {
+		{"a GET in HTTP/1.1", 9, func(r *rig) func() {
 			client := dialWire(r, caller{})
 			return func() {
 				client.send(head("GET", pods))

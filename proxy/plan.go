@@ -123,9 +123,9 @@ func (s *Server) newPlan(cfg *Config) *plan {
 	limits := cfg.Limits
 	return &plan{
 		config: cfg, hash: hex.EncodeToString(sum[:8]), loaded: time.Now(), byName: map[string]*clusterPlan{},
-		h2: &h2.Limits{Budget: s.budget, HeaderSize: int(limits.HeaderSize), HeaderTimeout: limits.HeaderTimeout, Streams: limits.StreamsPerConnection},
+		h2: &h2.Limits{Budget: s.budget, Writers: &s.writers, HeaderSize: int(limits.HeaderSize), HeaderTimeout: limits.HeaderTimeout, Streams: limits.StreamsPerConnection},
 		h1: &h1.Options{
-			Budget: s.budget, HeaderSize: int(limits.HeaderSize), HeaderTimeout: limits.HeaderTimeout,
+			Budget: s.budget, Writers: &s.writers, HeaderSize: int(limits.HeaderSize), HeaderTimeout: limits.HeaderTimeout,
 			ErrorLog: slog.NewLogLogger(s.log.Handler(), slog.LevelError),
 		},
 	}

@@ -21,6 +21,7 @@ import (
 	"github.com/kproxy/kproxy/internal/relay/call"
 	"github.com/kproxy/kproxy/internal/replica"
 	"github.com/kproxy/kproxy/internal/support/keyfile"
+	"github.com/kproxy/kproxy/internal/wire/crew"
 	"github.com/kproxy/kproxy/internal/wire/h2"
 	"github.com/kproxy/kproxy/internal/wire/stream"
 )
@@ -47,6 +48,7 @@ type Server struct {
 	log           *slog.Logger
 	started       time.Time
 	budget        *stream.Budget
+	writers       crew.Crew
 	backendLimits *h2.Limits
 	restingProbes chan struct{}
 	keys          *keyfile.Store
@@ -98,7 +100,7 @@ func New(cfg Config, opts Options) (*Server, error) {
 		return nil, err
 	}
 	s.ctx, s.cut = context.WithCancel(context.Background())
-	s.backendLimits = &h2.Limits{Budget: s.budget, HeaderSize: backendHeaderSize, HeaderTimeout: 10 * time.Second}
+	s.backendLimits = &h2.Limits{Budget: s.budget, Writers: &s.writers, HeaderSize: backendHeaderSize, HeaderTimeout: 10 * time.Second}
 	s.restingProbes = make(chan struct{}, restingProbes)
 	s.keys = keyfile.NewStore(s.log)
 	s.relay = call.NewRelay(s.budget, s.telemetry.Cluster(""), s.log, s.gaveWay)

@@ -137,6 +137,7 @@ func (s *Server) release() error {
 	}
 	s.running.Wait()
 	s.relay.Close()
+	s.writers.Close()
 	s.keys.Close()
 	ctx, cancel := context.WithTimeout(context.Background(), flushTimeout)
 	defer cancel()

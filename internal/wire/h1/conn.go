@@ -2,7 +2,7 @@
 // relayed over the same pooled connections. A request to upgrade becomes a tunnel instead,
 // unless kproxy speaks the new protocol itself.
 //
-// net/http parses each head and body. Nothing that a client sent is passed on as bytes before a 101,
+// net/http parses each body, and each head that is not a repeat. Nothing that a client sent is passed on as bytes before a 101,
 // so a backend cannot see a second request where kproxy saw one.
 //
 // As in h2, one goroutine reads, and a writer exists only while there is output.
@@ -19,6 +19,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/kproxy/kproxy/internal/wire/crew"
 	"github.com/kproxy/kproxy/internal/wire/panics"
 	"github.com/kproxy/kproxy/internal/wire/socket"
 	"github.com/kproxy/kproxy/internal/wire/stream"
@@ -38,6 +39,7 @@ const doubtGrace = time.Minute
 // Options are shared by many connections.
 type Options struct {
 	Budget        *stream.Budget
+	Writers       *crew.Crew
 	HeaderSize    int
 	HeaderTimeout time.Duration
 	// ErrorLog gets the panics that were confined to one connection.
@@ -106,7 +108,7 @@ func (c *Conn) Serve(client stream.Acceptor) {
 func (c *Conn) begin(client stream.Acceptor) *front {
 	c.idleSince.Store(0)
 	_ = c.sock.SetReadDeadline(time.Now().Add(c.options.HeaderTimeout))
-	r, err := c.in.readHead(c.options.HeaderSize)
+	r, req, err := c.in.readHead(c.options.HeaderSize)
 	_ = c.sock.SetReadDeadline(time.Time{})
 	switch {
 	case errors.Is(err, errHeadTooLarge):
@@ -117,16 +119,14 @@ func (c *Conn) begin(client stream.Acceptor) *front {
 	if err != nil {
 		return nil
 	}
-	req := convert(r)
-	if why := vet(r, req); why != nil {
-		c.refuse(client, r, why)
-		return nil
-	}
-	// Whatever follows a refused upgrade was meant for the tunnel, and must not be read as a request. And net/http
-	// silently drops framing that a hop in front may have obeyed: a Transfer-Encoding in HTTP/1.0, and a
-	// Content-Length beside chunks (RFC 9112, section 6.1).
-	if r.Close || req.Upgrade || !r.ProtoAtLeast(1, 1) || len(r.TransferEncoding) > 0 {
-		c.GoAway()
+	if r != nil {
+		if why := vet(r, req); why != nil {
+			c.refuse(client, r, why)
+			return nil
+		}
+		if mustBeLast(r, req) {
+			c.GoAway()
+		}
 	}
 	f := c.newFront(r)
 	client.Accept(f, req)

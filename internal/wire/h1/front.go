@@ -5,7 +5,6 @@ import (
 	"sync"
 
 	"github.com/kproxy/kproxy/internal/wire/panics"
-	"github.com/kproxy/kproxy/internal/wire/socket"
 	"github.com/kproxy/kproxy/internal/wire/stream"
 )
 
@@ -23,7 +22,7 @@ type front struct {
 	switched   bool // by SwitchHere
 }
 
-// newFront takes a nil request for one that could not be parsed.
+// newFront takes a nil request for a plain GET, or one that could not be parsed.
 func (c *Conn) newFront(r *http.Request) *front {
 	f := &front{conn: c, credit: stream.InitialWindow, out: response{budget: c.options.Budget}}
 	if r != nil {
@@ -178,7 +177,7 @@ func (f *front) wakeWriterLocked() {
 	if !f.writing {
 		f.writing = true
 		f.conn.writer.Add(1)
-		go f.write()
+		f.conn.options.Writers.Go(f.write)
 	}
 }
 
@@ -189,7 +188,6 @@ func (f *front) write() {
 	defer panics.Catch(c.onPanic)
 	var batch stream.Buffer
 	defer batch.Release(c.options.Budget) // after a panic
-	socket.GrowStack()
 	for {
 		var ends bool
 		batch, ends = f.nextBatch()

@@ -2,6 +2,7 @@ package h1
 
 import (
 	"bufio"
+	"cmp"
 	"errors"
 	"io"
 	"net/http"
@@ -30,6 +31,8 @@ type input struct {
 	first    [1]byte // what await has read
 	hasFirst bool
 
+	latestGet repeatable
+
 	// While a head is being read, headLimit is not 0.
 	headSize, headLimit int
 	headErr             error
@@ -57,8 +60,9 @@ func (in *input) readAhead() error {
 	return err
 }
 
-// readHead returns a request whose body reads from the input, until the next await.
-func (in *input) readHead(limit int) (*http.Request, error) {
+// readHead returns a request as net/http has parsed it, and as it is relayed. The body reads from the input,
+// until the next await. A repeat of the latest plain GET is not parsed, and comes only in the second form.
+func (in *input) readHead(limit int) (*http.Request, *stream.Request, error) {
 	in.acquire()
 	in.headSize, in.headLimit, in.headErr = in.reader.Buffered(), limit, nil
 	defer func() {
@@ -69,12 +73,24 @@ func (in *input) readHead(limit int) (*http.Request, error) {
 	for next, _ := in.reader.Peek(1); len(next) > 0 && (next[0] == '\r' || next[0] == '\n'); next, _ = in.reader.Peek(1) {
 		_, _ = in.reader.Discard(1)
 	}
-	r, err := http.ReadRequest(in.reader)
-	if in.headErr != nil {
-		// The parser takes what came before an error for a whole line, and would report that line.
-		return nil, in.headErr
+	_, _ = in.reader.Peek(2) // The first byte has come by itself.
+	arrived, _ := in.reader.Peek(min(in.reader.Buffered(), limit))
+	if req, size := in.latestGet.match(arrived); req != nil {
+		_, err := in.reader.Discard(size)
+		return nil, req, err
 	}
-	return r, err
+	start := in.headSize - in.reader.Buffered()
+	lines, size := linesOfGet(arrived)
+	r, err := http.ReadRequest(in.reader)
+	// The parser takes what came before an error for a whole line, and would report that line.
+	if err = cmp.Or(in.headErr, err); err != nil {
+		return nil, nil, err
+	}
+	req := convert(r)
+	if in.headSize-in.reader.Buffered()-start == size {
+		in.latestGet.remember(lines, r, req)
+	}
+	return r, req, nil
 }
 
 // Read is for the input's own reader.

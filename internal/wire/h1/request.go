@@ -47,6 +47,15 @@ func vet(r *http.Request, req *stream.Request) *refusal {
 	return nil
 }
 
+// mustBeLast reports whether the connection has to close after a request.
+//
+// Whatever follows a refused upgrade was meant for the tunnel, and must not be read as a request. And net/http
+// silently drops framing that a hop in front may have obeyed: a Transfer-Encoding in HTTP/1.0, and a
+// Content-Length beside chunks (RFC 9112, section 6.1).
+func mustBeLast(r *http.Request, req *stream.Request) bool {
+	return r.Close || req.Upgrade || !r.ProtoAtLeast(1, 1) || len(r.TransferEncoding) > 0
+}
+
 func expectsContinue(r *http.Request) bool {
 	return httpguts.HeaderValuesContainsToken(r.Header["Expect"], "100-continue")
 }

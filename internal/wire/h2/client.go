@@ -40,6 +40,7 @@ type Observer interface {
 type Client struct {
 	conn
 	observer Observer
+	fanOut   fanOut
 
 	// Guarded by mu.
 	expected Windows
@@ -83,6 +84,7 @@ func (c *Client) uploadOfLocked(req *stream.Request) (size int64, fits bool) {
 // It returns nil for an orderly end.
 func (c *Client) Run(sock *socket.Conn, rw net.Conn) error {
 	c.start(sock, rw, http2.ClientPreface, backendFrameSize, http2.Setting{ID: http2.SettingEnablePush})
+	sock.GatherWhile(c.fanOut.worthGathering)
 	return c.finish(c.readFrames())
 }
 
@@ -114,8 +116,10 @@ func (c *Client) Open(req *stream.Request, confirm bool, h stream.ResponseHandle
 	block := encodeRequest(req, size)
 	defer stream.PutBlock(block)
 	s := c.newStream()
-	s.handler, s.endQueued, s.bodiless = h, !req.HasBody, req.Method == http.MethodHead
-	s.upload, s.openEnded = int32(upload), req.OpenEnded
+	s.handler, s.endQueued, s.upload, s.openEnded = h, !req.HasBody, int32(upload), req.OpenEnded
+	if req.Method == http.MethodHead {
+		s.remaining = 0
+	}
 	if c.gotSettings && size <= c.peerHeaderSize && (!confirm || time.Since(c.sock.Heard()) <= freshFor) {
 		c.sendRequestLocked(s, block, !req.HasBody)
 		return s
@@ -132,7 +136,7 @@ func (c *Client) Open(req *stream.Request, confirm bool, h stream.ResponseHandle
 
 func (c *conn) sendRequestLocked(s *Stream, block []byte, ends bool) {
 	c.lastID = (c.lastID + 1) | 1
-	s.id, s.sendWindow, s.localEnded = c.lastID, c.peerWindow, ends
+	s.id, s.sendWindow, s.localEnded = c.lastID, int32(c.peerWindow), ends
 	c.streams[s.id] = s
 	c.writeBlockLocked(s.id, block, ends)
 }
@@ -303,6 +307,8 @@ func (c *Client) AppendHandlers(handlers []stream.Handler) []stream.Handler {
 
 func (c *Client) wants(uint32) bool { return true }
 
+func (c *Client) onData(s *Stream) { c.fanOut.note(s.id, s.openEnded) }
+
 func (c *Client) onSettings() {
 	c.mu.Lock()
 	limit, frameSize := min(c.peerStreams, maxClientStreams), c.peerFrameSize
@@ -349,6 +355,7 @@ func (c *Client) onHeaderBlock(b *headerBlock) error {
 		return c.onTrailers(s, b)
 	}
 	c.flood.earn(4)
+	c.fanOut.note(b.id, false)
 	status, _ := strconv.Atoi(b.status)
 	h, valid := s.acceptResponse(status, b)
 	if !valid {
@@ -389,11 +396,12 @@ func (s *Stream) acceptResponse(status int, b *headerBlock) (h stream.ResponseHa
 		s.interim++
 		return h, status != http.StatusSwitchingProtocols && !b.ends && s.interim <= maxInterim
 	}
+	bodiless := s.remaining == 0 || status == http.StatusNoContent || status == http.StatusNotModified
 	s.answered, s.remaining = true, b.request.Length
 	if s.openEnded {
 		s.credited = time.Now().UnixNano() // One that is in a hurry from the start keeps its window.
 	}
-	if s.bodiless || status == http.StatusNoContent || status == http.StatusNotModified {
+	if bodiless {
 		s.remaining = 0
 	}
 	if b.ends && s.remaining > 0 {

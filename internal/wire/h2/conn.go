@@ -20,6 +20,7 @@ import (
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
 
+	"github.com/kproxy/kproxy/internal/wire/crew"
 	"github.com/kproxy/kproxy/internal/wire/panics"
 	"github.com/kproxy/kproxy/internal/wire/socket"
 	"github.com/kproxy/kproxy/internal/wire/stream"
@@ -43,7 +44,8 @@ const (
 
 // Limits bound what a peer can make a connection hold.
 type Limits struct {
-	Budget *stream.Budget
+	Budget  *stream.Budget
+	Writers *crew.Crew
 	// HeaderSize bounds one header list, counted as RFC 9113 does.
 	HeaderSize int
 	// HeaderTimeout bounds the wait for the preface, and for the rest of a frame or a header block.
@@ -57,6 +59,7 @@ type role interface {
 	// wants reports whether the fields of a header block that is about to come could be of any use.
 	wants(id uint32) bool
 	onHeaderBlock(b *headerBlock) error
+	onData(s *Stream)
 	onGoAway(f *http2.GoAwayFrame) error
 	onSettings()
 	onStreamError(err *ProtocolError)

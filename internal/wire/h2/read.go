@@ -223,6 +223,9 @@ func (c *conn) readData(header http2.FrameHeader) error {
 	if err != nil {
 		return err
 	}
+	if s != nil {
+		c.role.onData(s)
+	}
 
 	block := stream.GetBlock(max(min(size, pieceSize), padding))
 	defer stream.PutBlock(block)
@@ -339,9 +342,7 @@ func (c *conn) addCredit(id uint32, n int64) (useful, overflow bool, err error) 
 	if s == nil {
 		return n >= usefulData, false, err
 	}
-	s.sendWindow += n
-	s.listLocked()
-	return n >= usefulData, s.sendWindow > maxWindow, nil
+	return n >= usefulData, !s.addCreditLocked(n), nil
 }
 
 func (c *conn) onReset(f *http2.RSTStreamFrame) error {
@@ -446,11 +447,9 @@ func (c *conn) applySettings(f *http2.SettingsFrame) (first bool, err error) {
 	if change := window - c.peerWindow; change != 0 {
 		c.peerWindow = window
 		for _, s := range c.streams {
-			s.sendWindow += change
-			if s.sendWindow > maxWindow {
+			if !s.addCreditLocked(change) {
 				return false, &ProtocolError{http2.ErrCodeFlowControl, "a stream window overflows"}
 			}
-			s.listLocked()
 		}
 	}
 	first, c.gotSettings = !c.gotSettings, true

@@ -167,6 +167,8 @@ func (c *Server) drainLocked() {
 // Close cuts the connection.
 func (c *Server) Close() { c.abort(stream.Cut, nil) }
 
+func (c *Server) onData(*Stream) {}
+
 func (c *Server) onSettings() {}
 
 func (c *Server) onStreamError(*ProtocolError) {}
@@ -240,7 +242,7 @@ func (c *Server) streamFor(b *headerBlock) (s *Stream, isNew bool, err error) {
 		b.problem = b.completeRequest()
 	}
 	s = c.newStream()
-	s.id, s.sendWindow, s.remaining, s.peerEnded = b.id, c.peerWindow, b.request.Length, b.ends
+	s.id, s.sendWindow, s.remaining, s.peerEnded = b.id, int32(c.peerWindow), b.request.Length, b.ends
 	s.rejected = b.problem != "" && !b.tooLarge
 	c.streams[s.id] = s
 	return s, true, nil

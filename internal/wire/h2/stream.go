@@ -28,22 +28,20 @@ type Stream struct {
 	// block is an encoded header block: a waiting request's head, or trailers behind the queue.
 	block *pendingBlock
 
-	sendWindow int64
-	remaining  int64 // of the length that the peer declared, or -1
+	remaining  int64 // of the length that the peer declared, or -1; the response to a HEAD has 0 from the start
 	credited   int64 // when credit last went out, in nanoseconds of the wall clock; it only tunes the window
 	id         uint32
+	sendWindow int32
 	window     int32 // what the peer may have outstanding
 	recvWindow int32 // what is left of that
 	recvOwed   int32 // granted, but not yet announced
 	upload     int32 // its part of conn.uploads
 
 	interim    uint8 // informational responses so far
-	listed     bool  // in conn.sendable
 	endQueued  bool
 	localEnded bool
 	peerEnded  bool
 	answered   bool // the final response head has passed
-	bodiless   bool // the request was HEAD
 	rejected   bool
 	openEnded  bool
 	done       bool
@@ -152,14 +150,14 @@ func (s *Stream) writeDataLocked(rest []byte, limit int) (written int) {
 	hasTrailers := s.block != nil && s.block.trailers != nil
 	ended := false
 	for written < limit && c.takesDataLocked() {
-		n := int(min(int64(limit-written), int64(c.peerFrameSize), int64(c.outputRoomLocked()), s.sendWindow, c.sendWindow))
+		n := int(min(int64(limit-written), int64(c.peerFrameSize), int64(c.outputRoomLocked()), int64(s.sendWindow), c.sendWindow))
 		if n <= 0 {
 			break
 		}
 		ended = s.endQueued && !hasTrailers && written+n == len(rest)
 		c.writeFrameLocked(http2.FrameData, flagIf(ended, http2.FlagDataEndStream), s.id, rest[written:written+n])
 		c.countDataLocked(1)
-		s.sendWindow -= int64(n)
+		s.sendWindow -= int32(n)
 		c.sendWindow -= int64(n)
 		written += n
 	}
@@ -176,13 +174,23 @@ func (s *Stream) writeDataLocked(rest []byte, limit int) (written int) {
 
 // listLocked adds the stream to conn.sendable if it has queued data and credit of its own.
 func (s *Stream) listLocked() {
-	if !s.listed && s.id != 0 && s.queue.Len() > 0 && s.sendWindow > 0 {
-		s.listed = true
+	if s.id != 0 && s.queue.Len() > 0 && s.sendWindow > 0 && !s.conn.sendable.has(s) {
 		s.conn.sendable.push(s)
 		if s.conn.sendWindow > 0 {
 			s.conn.wakeWriterLocked()
 		}
 	}
+}
+
+// addCreditLocked reports false, and changes nothing, if the window would overflow.
+func (s *Stream) addCreditLocked(n int64) bool {
+	window := int64(s.sendWindow) + n
+	if window > maxWindow {
+		return false
+	}
+	s.sendWindow = int32(window)
+	s.listLocked()
+	return true
 }
 
 func (s *Stream) endLocalLocked() {
@@ -301,8 +309,7 @@ func (s *Stream) removeLocked() {
 	s.done, s.handler, s.block, s.window, s.upload = true, nil, nil, stream.InitialWindow, 0
 	s.queue.Release(c.limits.Budget)
 	delete(c.streams, s.id)
-	if s.listed {
-		s.listed = false
+	if c.sendable.has(s) {
 		c.sendable.remove(s)
 	}
 	if c.draining && len(c.streams) == 0 {
@@ -312,6 +319,8 @@ func (s *Stream) removeLocked() {
 
 // streamList is a queue of streams that allocates nothing.
 type streamList struct{ head, tail *Stream }
+
+func (l *streamList) has(s *Stream) bool { return s.next != nil || l.tail == s }
 
 func (l *streamList) push(s *Stream) {
 	if l.tail == nil {

@@ -131,7 +131,7 @@ func (c *conn) wakeWriterLocked() {
 	if !c.writing && !c.closed && c.sock != nil {
 		c.writing, c.writerDue = true, true
 		c.writer.Add(1)
-		go c.writeLoop()
+		c.limits.Writers.Go(c.writeLoop)
 	}
 }
 
@@ -142,7 +142,6 @@ func (c *conn) write() {
 	var room [8]stream.Handler
 	var batch stream.Buffer
 	defer batch.Release(c.limits.Budget) // after a panic
-	socket.GrowStack()
 	for {
 		taken, progressed, last := c.nextBatch(room[:0])
 		batch = taken
@@ -191,7 +190,6 @@ func (c *conn) nextBatch(progressed []stream.Handler) (batch stream.Buffer, _ []
 	for c.sendable.head != nil && c.sendWindow > 0 && c.takesDataLocked() && !c.closed {
 		s := c.sendable.head
 		c.sendable.remove(s)
-		s.listed = false
 		n := s.writeDataLocked(s.queue.Bytes(), min(s.queue.Len(), turnSize))
 		if s.done {
 			continue

@@ -26,6 +26,9 @@ func transfer(call func(int, []byte) (int, error), fd uintptr, p []byte) (int, s
 // setUserTimeout has no equivalent here. PINGs find the same failure.
 func setUserTimeout(uintptr, time.Duration) error { return nil }
 
+// setWakeMark only saves work, and is left to Linux.
+func setWakeMark(uintptr, int) {}
+
 // sendQueue cannot be read on this system. Callers then cannot extend a timeout for a peer that reads slowly.
 func sendQueue(uintptr) int { return 0 }
 

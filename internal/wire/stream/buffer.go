@@ -34,59 +34,90 @@ func PutBlock(block []byte) {
 }
 
 // Buffer is a contiguous queue of bytes. It holds memory only while it holds bytes, and charges all of that
-// memory to a budget. The budget is an argument, not a field, because every idle watch has several buffers.
-type Buffer struct {
+// memory to a budget. Every idle watch has several, so an empty one is a single word, and the budget is an argument.
+// It may be moved, but not shared by copying.
+type Buffer struct{ held *contents }
+
+type contents struct {
 	block []byte
 	start int
 }
 
+var spareContents = sync.Pool{New: func() any { return new(contents) }}
+
 // Len is the number of bytes queued.
-func (b *Buffer) Len() int { return len(b.block) - b.start }
+func (b *Buffer) Len() int { return len(b.Bytes()) }
 
 // Charged is the memory that the buffer holds.
-func (b *Buffer) Charged() int { return cap(b.block) }
+func (b *Buffer) Charged() int {
+	if b.held == nil {
+		return 0
+	}
+	return cap(b.held.block)
+}
 
 // Bytes is the queue, valid until the next change.
-func (b *Buffer) Bytes() []byte { return b.block[b.start:] }
+func (b *Buffer) Bytes() []byte {
+	if b.held == nil {
+		return nil
+	}
+	return b.held.block[b.held.start:]
+}
 
 // Append copies p to the end.
 func (b *Buffer) Append(budget *Budget, p []byte) { copy(b.Extend(budget, len(p)), p) }
 
 // Extend adds n bytes to the end and returns them, to be filled in.
 func (b *Buffer) Extend(budget *Budget, n int) []byte {
-	if len(b.block)+n > cap(b.block) {
-		b.makeRoom(budget, n)
+	if n == 0 {
+		return nil
 	}
-	b.block = b.block[:len(b.block)+n]
-	return b.block[len(b.block)-n:]
+	if b.held == nil {
+		b.held = spareContents.Get().(*contents)
+	}
+	c := b.held
+	if len(c.block)+n > cap(c.block) {
+		c.makeRoom(budget, n)
+	}
+	c.block = c.block[:len(c.block)+n]
+	return c.block[len(c.block)-n:]
 }
 
-func (b *Buffer) makeRoom(budget *Budget, n int) {
-	queued := b.Bytes()
+func (c *contents) makeRoom(budget *Budget, n int) {
+	queued := c.block[c.start:]
 	// Sliding a long queue for a small gain, again and again, would take quadratic time.
-	if len(queued)+n <= cap(b.block) && (len(queued) <= InitialWindow || b.start >= len(queued)/4) {
-		b.block, b.start = b.block[:copy(b.block, queued)], 0
+	if len(queued)+n <= cap(c.block) && (len(queued) <= InitialWindow || c.start >= len(queued)/4) {
+		c.block, c.start = c.block[:copy(c.block, queued)], 0
 		return
 	}
-	bigger := append(GetBlock(max(len(queued)+n, cap(b.block)+1)), queued...)
-	b.Release(budget)
+	bigger := append(GetBlock(max(len(queued)+n, cap(c.block)+1)), queued...)
+	c.drop(budget)
 	budget.Charge(cap(bigger))
-	b.block = bigger
+	c.block = bigger
+}
+
+func (c *contents) drop(budget *Budget) {
+	if c.block != nil {
+		budget.Charge(-cap(c.block))
+		PutBlock(c.block)
+	}
+	*c = contents{}
 }
 
 // Discard drops the first n bytes.
 func (b *Buffer) Discard(budget *Budget, n int) {
-	b.start += n
-	if b.start == len(b.block) {
+	if n == b.Len() {
 		b.Release(budget)
+	} else {
+		b.held.start += n
 	}
 }
 
 // Release drops everything.
 func (b *Buffer) Release(budget *Budget) {
-	if b.block != nil {
-		budget.Charge(-cap(b.block))
-		PutBlock(b.block)
+	if b.held != nil {
+		b.held.drop(budget)
+		spareContents.Put(b.held)
+		b.held = nil
 	}
-	*b = Buffer{}
 }
