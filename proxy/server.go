@@ -29,6 +29,10 @@ import (
 // backendHeaderSize bounds a response's headers.
 const backendHeaderSize = 2 << 20
 
+// backendReadAhead allows 64 connections a long read at once. In a burst, thousands of readers can be waiting for
+// the processor, each with what it has read.
+const backendReadAhead = 16 << 20
+
 // Options connect a Server to its surroundings. The zero value is ready.
 type Options struct {
 	// Logger defaults to slog.Default().
@@ -100,7 +104,10 @@ func New(cfg Config, opts Options) (*Server, error) {
 		return nil, err
 	}
 	s.ctx, s.cut = context.WithCancel(context.Background())
-	s.backendLimits = &h2.Limits{Budget: s.budget, Writers: &s.writers, HeaderSize: backendHeaderSize, HeaderTimeout: 10 * time.Second}
+	s.backendLimits = &h2.Limits{
+		Budget: s.budget, Writers: &s.writers, ReadAhead: stream.NewBudget(backendReadAhead),
+		HeaderSize: backendHeaderSize, HeaderTimeout: 10 * time.Second,
+	}
 	s.restingProbes = make(chan struct{}, restingProbes)
 	s.keys = keyfile.NewStore(s.log)
 	s.relay = call.NewRelay(s.budget, s.telemetry.Cluster(""), s.log, s.gaveWay)

@@ -84,6 +84,10 @@ func (c *Client) uploadOfLocked(req *stream.Request) (size int64, fits bool) {
 // It returns nil for an orderly end.
 func (c *Client) Run(sock *socket.Conn, rw net.Conn) error {
 	c.start(sock, rw, http2.ClientPreface, backendFrameSize, http2.Setting{ID: http2.SettingEnablePush})
+	if c.limits.ReadAhead != nil {
+		sock.ChargeReads(&stream.Tab{Budget: c.limits.ReadAhead})
+		defer sock.ChargeReads(nil)
+	}
 	sock.GatherWhile(c.fanOut.worthGathering)
 	return c.finish(c.readFrames())
 }

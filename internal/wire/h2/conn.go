@@ -46,6 +46,9 @@ const (
 type Limits struct {
 	Budget  *stream.Budget
 	Writers *crew.Crew
+	// ReadAhead is charged with what has been read from backends and not yet relayed; under its Pressure, reads are short.
+	// It is not Budget, since no client is to blame for those bytes. It may be nil.
+	ReadAhead *stream.Budget
 	// HeaderSize bounds one header list, counted as RFC 9113 does.
 	HeaderSize int
 	// HeaderTimeout bounds the wait for the preface, and for the rest of a frame or a header block.
