@@ -51,14 +51,14 @@ func (cl *Client) ringBy(due time.Time) {
 	cl.mu.Lock()
 	defer cl.mu.Unlock()
 	if cl.alarm == nil {
-		cl.alarm = &alarm{time.AfterFunc(time.Until(due), cl.ring), due}
+		cl.alarm = &alarm{time.AfterFunc(time.Until(due), cl.handOutTimers), due}
 	} else if due.Before(cl.alarm.due) {
 		cl.alarm.due = due
 		cl.alarm.timer.Reset(time.Until(due))
 	}
 }
 
-func (cl *Client) ring() {
+func (cl *Client) handOutTimers() {
 	cl.dropAlarm()
 	for _, c := range cl.calls() {
 		c.Do(func() {

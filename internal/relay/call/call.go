@@ -45,7 +45,7 @@ type Call struct {
 	mu     sync.Mutex
 	Grant  grant.Grant
 	driver Driver
-	timer  *time.Timer // nil while the client's alarm stands in for it
+	timer  *time.Timer // nil until it is needed, and while the client's alarm stands in for it
 	wakeAt Age         // 0 unless one of the two is set
 	extra  *extra
 

@@ -16,7 +16,7 @@ const (
 	patience = 250 * time.Millisecond
 )
 
-// Crew starts every job at once, however many are running. The zero value is ready, and a nil Crew keeps no goroutine.
+// Crew starts every job at once, however many are running. The zero value is ready, and Go takes a nil Crew, which keeps no goroutine.
 type Crew struct {
 	mu sync.Mutex
 	// idle is a stack, since the latest to have worked is the likeliest to be in the processor's cache.

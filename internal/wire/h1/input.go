@@ -87,6 +87,7 @@ func (in *input) readHead(limit int) (*http.Request, *stream.Request, error) {
 		return nil, nil, err
 	}
 	req := convert(r)
+	// If net/http found the head to end elsewhere, as at a bare line feed, a repeat would swallow another request.
 	if in.headSize-in.reader.Buffered()-start == size {
 		in.latestGet.remember(lines, r, req)
 	}

@@ -40,9 +40,9 @@ func linesOfGet(arrived []byte) (lines string, headSize int) {
 
 // remember takes what net/http has made of exactly those lines, unless they ask for more than a plain GET does.
 func (last *repeatable) remember(lines string, r *http.Request, req *stream.Request) {
-	if vet(r, req) == nil && !mustBeLast(r, req) && !req.HasBody && len(req.Fields) <= maxRepeatedFields {
+	if vet(r, req) == nil && !mustBeLast(r, req) && !req.HasBody && cap(req.Fields) <= maxRepeatedFields {
 		last.lines, last.request = lines, *req
-		last.request.Target = ""
+		last.request.Method, last.request.Target = http.MethodGet, "" // Either would keep the request line alive.
 	}
 }
 

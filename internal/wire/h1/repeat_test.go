@@ -35,14 +35,15 @@ const plainLines = "Host: k\r\nAuthorization: Bearer x\r\nAccept: */*\r\n\r\n"
 func TestOnlyAPlainGetIsRepeated(t *testing.T) {
 	for lines, want := range map[string]bool{
 		plainLines: true,
-		"Connection: keep-alive\r\n" + plainLines:                    true,
-		"Connection: close\r\n" + plainLines:                         false,
-		"Content-Length: 1\r\n" + plainLines:                         false,
-		"Transfer-Encoding: chunked\r\n" + plainLines:                false,
-		"Connection: upgrade\r\nUpgrade: websocket\r\n" + plainLines: false,
-		"Expect: more\r\n" + plainLines:                              false,
-		"Host: k\n\nGET /hidden HTTP/1.1\r\n" + plainLines:           false,
-		strings.Repeat("A: b\r\n", maxRepeatedFields) + plainLines:   false,
+		"Connection: keep-alive\r\n" + plainLines:                        true,
+		"Connection: close\r\n" + plainLines:                             false,
+		"Content-Length: 1\r\n" + plainLines:                             false,
+		"Transfer-Encoding: chunked\r\n" + plainLines:                    false,
+		"Connection: upgrade\r\nUpgrade: websocket\r\n" + plainLines:     false,
+		"Connection: a\r\n" + strings.Repeat("A: b\r\n", 2) + plainLines: true,
+		"Expect: more\r\n" + plainLines:                                  false,
+		"Host: k\n\nGET /hidden HTTP/1.1\r\n" + plainLines:               false,
+		strings.Repeat("A: b\r\n", maxRepeatedFields) + plainLines:       false,
 	} {
 		var last repeatable
 		readWith(t, &last, "GET /a HTTP/1.1\r\n"+lines)

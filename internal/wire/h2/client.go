@@ -88,7 +88,7 @@ func (c *Client) Run(sock *socket.Conn, rw net.Conn) error {
 		sock.ChargeReads(&stream.Tab{Budget: c.limits.ReadAhead})
 		defer sock.ChargeReads(nil)
 	}
-	sock.GatherWhile(c.fanOut.worthGathering)
+	sock.PaceWhile(c.fanOut.worthWaiting)
 	return c.finish(c.readFrames())
 }
 
@@ -311,7 +311,13 @@ func (c *Client) AppendHandlers(handlers []stream.Handler) []stream.Handler {
 
 func (c *Client) wants(uint32) bool { return true }
 
-func (c *Client) onData(s *Stream) { c.fanOut.note(s.id, s.openEnded) }
+func (c *Client) onData(s *Stream, size int) {
+	if s.openEnded {
+		c.fanOut.noteEvent(s.id, size)
+	} else {
+		c.fanOut.noteResponse()
+	}
+}
 
 func (c *Client) onSettings() {
 	c.mu.Lock()
@@ -359,7 +365,7 @@ func (c *Client) onHeaderBlock(b *headerBlock) error {
 		return c.onTrailers(s, b)
 	}
 	c.flood.earn(4)
-	c.fanOut.note(b.id, false)
+	c.fanOut.noteResponse()
 	status, _ := strconv.Atoi(b.status)
 	h, valid := s.acceptResponse(status, b)
 	if !valid {
@@ -400,7 +406,8 @@ func (s *Stream) acceptResponse(status int, b *headerBlock) (h stream.ResponseHa
 		s.interim++
 		return h, status != http.StatusSwitchingProtocols && !b.ends && s.interim <= maxInterim
 	}
-	bodiless := s.remaining == 0 || status == http.StatusNoContent || status == http.StatusNotModified
+	askedForHead := s.remaining == 0
+	bodiless := askedForHead || status == http.StatusNoContent || status == http.StatusNotModified
 	s.answered, s.remaining = true, b.request.Length
 	if s.openEnded {
 		s.credited = time.Now().UnixNano() // One that is in a hurry from the start keeps its window.

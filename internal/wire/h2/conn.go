@@ -62,7 +62,7 @@ type role interface {
 	// wants reports whether the fields of a header block that is about to come could be of any use.
 	wants(id uint32) bool
 	onHeaderBlock(b *headerBlock) error
-	onData(s *Stream)
+	onData(s *Stream, size int)
 	onGoAway(f *http2.GoAwayFrame) error
 	onSettings()
 	onStreamError(err *ProtocolError)

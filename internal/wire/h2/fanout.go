@@ -2,46 +2,50 @@ package h2
 
 import "time"
 
-// A fan-out begins with this many events, each on another stream than the one before, within fanOutSpan.
 const (
-	fanOutEvents = 6
-	fanOutSpan   = 2 * time.Millisecond
+	// A fan-out begins once the backend has turned from one watch to another fanOutTurns times within fanOutSpan.
+	fanOutTurns = 6
+	fanOutSpan  = 2 * time.Millisecond
+	// A stream that brings bulkTurn bytes in a row may be a list or a log, which must not get one window for each tick.
+	bulkTurn = 8 << 10
 )
 
 // fanOut notices a backend that is sending one small event to each of many watches. Woken for each, kproxy would
 // spend more on system calls than on the events. Only the reader uses it.
 type fanOut struct {
 	since  time.Time
-	last   uint32 // the stream of the latest event
-	events int32  // since that time, or since the previous read while it goes on
+	stream uint32 // whose turn it is
+	bytes  int    // of that turn
+	turns  int    // since that time, or since the previous read while the fan-out goes on
 	goesOn bool
-	// awaited means that the latest read brought part of a response for which somebody is waiting.
-	awaited bool
+	// urgent means that the latest read brought something other than small events.
+	urgent bool
 }
 
-// note hears of a frame on an open stream. An event is DATA on a stream that is open-ended.
-func (f *fanOut) note(id uint32, isEvent bool) {
-	switch {
-	case !isEvent:
-		f.awaited = true
-	case id != f.last:
-		f.last = id
-		f.events++
+// noteResponse hears of headers, and of DATA on a stream that is not open-ended.
+func (f *fanOut) noteResponse() { f.urgent = true }
+
+func (f *fanOut) noteEvent(stream uint32, size int) {
+	if stream != f.stream {
+		f.stream, f.bytes = stream, 0
+		f.turns++
 	}
+	f.bytes += size
+	f.urgent = f.urgent || f.bytes >= bulkTurn
 }
 
-// worthGathering comes before each read. It ends a fan-out at the first wait that has not brought two events.
-func (f *fanOut) worthGathering() bool {
+// worthWaiting comes before each read. It ends a fan-out at the first wait that has not brought two turns.
+func (f *fanOut) worthWaiting() bool {
 	switch {
-	case f.awaited:
+	case f.urgent:
 		*f = fanOut{}
 	case f.goesOn:
-		f.goesOn, f.events = f.events >= 2, 0
-	case f.events == 0:
+		f.goesOn, f.turns = f.turns >= 2, 0
+	case f.turns == 0:
 	case time.Since(f.since) > fanOutSpan:
-		f.since, f.events = time.Now(), 0
-	case f.events >= fanOutEvents:
-		f.goesOn, f.events = true, 0
+		f.since, f.turns = time.Now(), 0
+	case f.turns >= fanOutTurns:
+		f.goesOn, f.turns = true, 0
 	}
 	return f.goesOn
 }

@@ -224,7 +224,7 @@ func (c *conn) readData(header http2.FrameHeader) error {
 		return err
 	}
 	if s != nil {
-		c.role.onData(s)
+		c.role.onData(s, size)
 	}
 
 	block := stream.GetBlock(max(min(size, pieceSize), padding))

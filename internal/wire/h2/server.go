@@ -167,7 +167,7 @@ func (c *Server) drainLocked() {
 // Close cuts the connection.
 func (c *Server) Close() { c.abort(stream.Cut, nil) }
 
-func (c *Server) onData(*Stream) {}
+func (c *Server) onData(*Stream, int) {}
 
 func (c *Server) onSettings() {}
 

@@ -31,16 +31,16 @@ type Conn struct {
 	writeTab, readTab *stream.Tab
 
 	// The reader only. Results pass through fields so that the callback is allocated once.
-	ahead          []byte
-	taken          int
-	readErr        error
-	readFD         func(fd uintptr) bool
-	nonBlocking    bool
-	behind         bool  // the latest read was large
-	marked         bool  // the kernel reports no fewer bytes than gatherMark
-	readLimit      int32 // 0 for readAhead
-	records        recordCutter
-	worthGathering func() bool // may be nil
+	ahead        []byte
+	taken        int
+	readErr      error
+	readFD       func(fd uintptr) bool
+	nonBlocking  bool
+	behind       bool  // the latest read was large
+	marked       bool  // the kernel reports no fewer bytes than paceMark
+	readLimit    int32 // 0 for readAhead
+	records      recordCutter
+	worthWaiting func() bool // may be nil
 
 	// TLS may answer a key update from the reader, so writes need a lock of their own.
 	writeMu  sync.Mutex
@@ -215,13 +215,13 @@ func (c *Conn) fill() error {
 		}
 		return err
 	}
-	switch gathers := c.worthGathering != nil && c.worthGathering(); {
+	switch paced := c.worthWaiting != nil && c.worthWaiting(); {
 	case c.behind:
 		// Yield to the writers that this reader has woken. A reader that always finds data would otherwise keep
 		// the processor, and their queues would grow.
 		runtime.Gosched()
-	case gathers:
-		c.gather()
+	case paced:
+		c.awaitTick()
 	}
 	c.readErr = nil
 	if err := c.raw.Read(c.readFD); err != nil {

@@ -7,16 +7,16 @@ import (
 	"time"
 )
 
-func TestOneByteEndsTheWaitThatFollowsGathering(t *testing.T) {
+func TestOneByteEndsTheWaitThatFollowsPacing(t *testing.T) {
 	eachKind(t, func(t *testing.T, c *Conn, peer *net.TCPConn) {
 		must(t, c.SetReadDeadline(time.Now().Add(10*time.Second)))
-		gathers := true
-		c.GatherWhile(func() bool { return gathers })
-		for _, late := range []time.Duration{0, 20 * gatherTick, 0, 20 * gatherTick} {
+		paced := true
+		c.PaceWhile(func() bool { return paced })
+		for _, late := range []time.Duration{0, 20 * paceTick, 0, 20 * paceTick} {
 			time.AfterFunc(late, func() { _, _ = io.WriteString(peer, "x") })
 			_, err := io.ReadFull(c, make([]byte, 1))
 			must(t, err)
-			gathers = gathers && late == 0
+			paced = paced && late == 0
 		}
 	})
 }
