@@ -37,7 +37,7 @@ type part struct {
 
 var parts = []part{
 	{"speed", "CPU, memory and latency beside HAProxy, nghttpx and nginx", false, func(f *flag.FlagSet) runner {
-		o := synthetic.SpeedOptions{Repeats: 5, MemoryRepeats: 3, Duration: time.Second}
+		o := synthetic.SpeedOptions{Repeats: 5, MemoryRepeats: 5, Duration: time.Second}
 		listFlag(f, &o.Workloads, "workloads", "all")
 		listFlag(f, &o.Proxies, "proxies", "all that are installed")
 		countFlag(f, &o.Repeats, "repeats", "runs behind each median")

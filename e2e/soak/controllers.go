@@ -6,6 +6,8 @@ import (
 	"log"
 	"os/exec"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/kproxy/kproxy/e2e/harness"
 )
 
@@ -40,6 +42,17 @@ func (s *soak) startControllers(ctx context.Context) (*controllers, error) {
 		}
 	}
 	return c, nil
+}
+
+// deleteControllerLeases lets the next controllers lead at once.
+func (s *soak) deleteControllerLeases(ctx context.Context) error {
+	leases := s.cp.APIServers[0].Clientset(s.cp.Admin).CoordinationV1().Leases(metav1.NamespaceSystem)
+	for _, name := range controllerNames {
+		if err := leases.Delete(ctx, name, metav1.DeleteOptions{}); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (c *controllers) start(name string) error {

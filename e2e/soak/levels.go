@@ -26,7 +26,8 @@ func (l levels) String() string {
 		l.goroutines, l.descriptors, l.pooled, l.buffered, l.heap/(1<<10))
 }
 
-// heapRoom is for the metric series and the recent transitions that faults add.
+// heapRoom is for the metric series and the recent transitions that faults add, and for Go's records of goroutines,
+// which stay at their highest number.
 const heapRoom = 256 << 10
 
 // exceeds leaves out each pooled connection's goroutine and descriptor, since their number follows the
@@ -88,12 +89,22 @@ func (s *soak) liveHeap(ctx context.Context) (float64, error) {
 }
 
 // startingLevels are taken after a short load, which fills the pools and whatever is built at first use.
+// The controllers are part of it, since kproxy keeps a little for each resource that has been watched.
 func (s *soak) startingLevels(ctx context.Context) (levels, error) {
 	load, err := s.startLoad(ctx)
 	if err != nil {
 		return levels{}, err
 	}
-	sleepUntil(ctx, time.Now().Add(5*time.Second))
+	defer load.Close()
+	controllers, err := s.startControllers(ctx)
+	if err != nil {
+		return levels{}, err
+	}
+	sleepUntil(ctx, time.Now().Add(15*time.Second))
+	controllers.close()
+	if err := s.deleteControllerLeases(ctx); err != nil {
+		return levels{}, err
+	}
 	report, err := load.Finish(ctx)
 	if err := errors.Join(err, report.BrokenPromises()); err != nil {
 		return levels{}, fmt.Errorf("before any fault: %w", err)
