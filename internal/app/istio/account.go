@@ -135,7 +135,7 @@ var leftovers = []leftover{
 
 	{ending("ServiceEntry", `addresses`), unnecessary, "these virtual addresses exist only inside the mesh"},
 	{ending("ServiceEntry", `subjectAltNames`), warning, "kproxy verifies one name; set tls.server_name"},
-	{ending("ServiceEntry|WorkloadEntry", `weight|locality|network|serviceAccount`), warning, "kproxy dials each backend directly, and this is not carried over; for unequal shares, set backends[].weight"},
+	{ending("ServiceEntry|WorkloadEntry", `locality|network|serviceAccount`), warning, "kproxy dials each backend directly, and this is not carried over"},
 }
 
 // explain reports a field that was not read, or returns false to have its children reported.

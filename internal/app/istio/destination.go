@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"math"
 	"net"
 	"net/netip"
 	"regexp"
@@ -27,7 +28,9 @@ type target struct {
 
 // Endpoints has exactly one of Backends, DNSName and Service.
 type Endpoints struct {
-	Backends          []string
+	Backends []string
+	// shares holds the relative weight of each of Backends, where the manifests list them.
+	shares            shares
 	DNSName           string
 	DNSPort           int
 	Service, PortName string
@@ -70,7 +73,7 @@ func (c *converter) routeTarget(r *rule, prefix string, from *site) *target {
 
 	var all Endpoints
 	var settings Settings
-	hosts := map[string]bool{}
+	hosts, split := map[string]bool{}, shares{}
 	for _, d := range destinations {
 		if weighted && weight(d) == 0 {
 			d.note(unused, "has no weight")
@@ -86,12 +89,13 @@ func (c *converter) routeTarget(r *rule, prefix string, from *site) *target {
 			all = e
 		case len(all.Backends) > 0 && len(e.Backends) > 0:
 			all.Backends = append(all.Backends, e.Backends...)
-			r.route.get("route").remark(warning, "the destinations become the backends of one cluster, without weights; they must share one etcd, and backends[].weight gives them unequal shares")
+			r.route.get("route").remark(warning, "the destinations become the backends of one cluster, so they must share one etcd")
 		case all.String() != e.String():
 			d.note(dropped, "a cluster has one source of discovered backends, so only the first destination is used")
 			continue
 		}
 		hosts[host] = true
+		split.divide(float64(max(weight(d), 1)), e)
 		settings.absorb(own, at)
 	}
 	if len(hosts) == 0 {
@@ -99,6 +103,7 @@ func (c *converter) routeTarget(r *rule, prefix string, from *site) *target {
 	}
 	slices.Sort(all.Backends)
 	all.Backends = slices.Compact(all.Backends)
+	all.shares = split
 	key, forwarded := all.String(), c.selection.forwards(from, fmt.Sprint(hosts, all.PortName), all.port)
 	if forwarded {
 		key = fmt.Sprint("forwarded ", key, all.port)
@@ -111,6 +116,7 @@ func (c *converter) routeTarget(r *rule, prefix string, from *site) *target {
 		}
 		c.targets[key] = t
 	}
+	t.reportWeights(all, r.route.get("route"))
 	maps.Copy(t.hosts, hosts)
 	t.absorb(settings, r.route)
 	return t
@@ -264,7 +270,9 @@ func (c *converter) entryEndpoints(o *object, host string, named, incoming int, 
 	if len(workloads) == 0 && !selector.exists() && resolution != "STATIC" {
 		return resolved(host, targetPort), port
 	}
+	e.shares = shares{}
 	for _, w := range workloads {
+		w.get("weight").mark(settled)
 		w.get("ports").mark(settled)
 		own := cmp.Or(w.get("ports", entry.get("name").text()).port(), targetPort)
 		address, err := hostname.Backend(net.JoinHostPort(w.get("address").text(), strconv.Itoa(own)))
@@ -272,6 +280,7 @@ func (c *converter) entryEndpoints(o *object, host string, named, incoming int, 
 			w.note(warning, "left out: %v", err)
 		} else if hasLabels(workloadLabels(w), labels) {
 			e.Backends = append(e.Backends, address)
+			e.shares[address] += float64(max(w.get("weight").number(math.MaxInt32), 1))
 		}
 	}
 	return e, port
