@@ -21,22 +21,32 @@ func wantNoBypass(t *testing.T, nodes ...node) {
 	}
 }
 
+// removeMaster is an editor that deletes two top-level keys of kubeadm's configuration, with the lines that are indented below them.
+const removeMaster = `awk '/^[^ ]/ { skip = /^(controllerManager|scheduler):/ } !skip' "$1" > edited; mv edited "$1"`
+
+// optIn follows docs/tasks/control-plane.md for these nodes.
+func optIn(t *testing.T, nodes ...node) {
+	t.Helper()
+	const page = "control-plane.md"
+	commands := steps(t, page, "Opt in")
+	nodes[0].follow(t, editing(removeMaster+"\ncat >> \"$1\" <<'END'\n"+blocks(t, page, "Opt in", "yaml")[0]+"END", commands[0]))
+	for _, n := range nodes {
+		n.follow(t, about(n, commands[1]))
+	}
+}
+
 func TestControlPlaneOptsOutAndIn(t *testing.T) {
 	const page = "control-plane.md"
-	// This deletes the two top-level keys, with the lines that are indented below them.
-	const remove = `awk '/^[^ ]/ { skip = /^(controllerManager|scheduler):/ } !skip' "$1" > edited; mv edited "$1"`
 	useCluster(t)
 	wantNoBypass(t, controlPlane...)
-	configure := steps(t, page, "Opt in")[0]
 
 	// One node shows that the steps work, and the others would only repeat it.
-	cp2.follow(t, editing(remove, configure))
+	cp2.follow(t, editing(removeMaster, steps(t, page, "Opt in")[0]))
 	cp2.follow(t, about(cp2, steps(t, page, "Opt out")[0]))
 	for _, who := range []string{"controller-manager", "scheduler", "kubelet"} {
 		cp2.await(t, checkCommand+" | grep -c '"+who+".* bypasses kproxy'")
 	}
 
-	cp2.follow(t, editing(remove+"\ncat >> \"$1\" <<'END'\n"+blocks(t, page, "Opt in", "yaml")[0]+"END", configure))
-	cp2.follow(t, about(cp2, steps(t, page, "Opt in")[1]))
+	optIn(t, cp2)
 	wantNoBypass(t, controlPlane...)
 }
