@@ -12,6 +12,7 @@ contents:
   - {src: kproxy, dst: /usr/bin/kproxy}
   - {dst: /etc/kproxy, type: dir}
   - {src: deploy/systemd/kproxy*, dst: /usr/lib/systemd/system/}
+  - {src: deploy/systemd/keys, dst: /usr/lib/kproxy/keys, file_info: {mode: 0755}}
   - {src: deploy/systemd/redirect, dst: /usr/lib/kproxy/redirect, file_info: {mode: 0755}}
   - {src: completions/kproxy.bash, dst: /usr/share/bash-completion/completions/kproxy}
   - {src: completions/kproxy.fish, dst: /usr/share/fish/vendor_completions.d/kproxy.fish}

@@ -66,7 +66,7 @@ func TestRelease(t *testing.T) {
 
 		harness.NeedProgram(t, "systemd-analyze")
 		run(t, "cp", "-RnT", "/lib/systemd/system", root+"/usr/lib/systemd/system")
-		run(t, "install", "-Dt", root+"/bin", "/bin/sh", "/bin/sleep", "/bin/mkdir")
+		run(t, "install", "-Dt", root+"/bin", "/bin/sh")
 		// A misspelt key is only a warning, so any output counts.
 		if out := run(t, "sh", "-c", `systemd-analyze verify --man=no --root="$0" kproxy.service kproxy.socket kproxy-pki-folder@pki.service kproxy-hide-keys@pki.path kproxy-hide-keys@pki.service kproxy-redirect@192.0.2.100.service 2>&1`, root); out != "" {
 			t.Error(out)
@@ -74,6 +74,7 @@ func TestRelease(t *testing.T) {
 		run(t, "systemd-analyze", "security", "--offline=true", "--threshold=20", root+"/usr/lib/systemd/system/kproxy.service")
 	})
 	t.Run("service", func(t *testing.T) { testService(t, deb) })
+	t.Run("new keys", func(t *testing.T) { testNewKeysAreNeverVisible(t, deb) })
 }
 
 func TestGoInstall(t *testing.T) {

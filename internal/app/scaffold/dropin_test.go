@@ -46,7 +46,7 @@ func TestDropInTreatsAFolderAsTheUnitTreatsItsOwn(t *testing.T) {
 		text := dropIn(t, Options{Layout: "kubeadm", PKIDir: folder})
 		for _, name := range []string{"Wants", "BindReadOnlyPaths", "InaccessiblePaths"} {
 			elsewhere := func(value string) bool {
-				return !strings.HasPrefix(value, folder) && !strings.Contains(value, unitInstance(folder))
+				return !strings.Contains(value, folder) && !strings.Contains(value, unitInstance(folder))
 			}
 			got, want := slices.DeleteFunc(setting(text, name), elsewhere), slices.DeleteFunc(setting(unit, name), elsewhere)
 			if len(want) == 0 || !slices.Equal(got, want) {
