@@ -23,7 +23,7 @@ func addNode(t *testing.T, n node, members ...node) {
 		addresses = append(addresses, member.address())
 	}
 	bootNew(t, runningVersion(t), n)
-	n.follow(t, strings.Replace(steps(t, "nodes.md", "Add a node")[1], "192.0.2.11,192.0.2.12,192.0.2.13,192.0.2.14", strings.Join(addresses, ","), 1))
+	n.follow(t, strings.Replace(steps(t, "kubeadm.md", "Install kproxy")[0], "192.0.2.11,192.0.2.12,192.0.2.13", strings.Join(addresses, ","), 1))
 	join(t, n, cp1)
 	awaitAPIServer(t, n)
 	n.follow(t, about(n, steps(t, "kubeadm.md", "Finish each control-plane node")[0]))

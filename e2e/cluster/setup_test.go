@@ -109,7 +109,7 @@ func join(t *testing.T, n, member node) {
 	t.Helper()
 	ask := "kubeadm token create --print-join-command"
 	if n != worker {
-		ask = steps(t, "nodes.md", "Add a node")[2]
+		ask = steps(t, "nodes.md", "Add a node")[1]
 	}
 	n.sh(t, member.follow(t, ask)+" --ignore-preflight-errors=SystemVerification")
 }
