@@ -38,7 +38,9 @@ func TestManPagesHaveEveryWordOfTheHelp(t *testing.T) {
 			_, usage := pflag.UnquoteUsage(f)
 			parts = append(parts, "--"+f.Name, usage)
 		})
-		want("man1/"+strings.ReplaceAll(cmd.CommandPath(), " ", "-")+".1", parts...)
+		page := "man1/" + strings.ReplaceAll(cmd.CommandPath(), " ", "-") + ".1"
+		want(page, parts...)
+		cmd.Flags().VisitAll(func(f *pflag.Flag) { wantEntry(t, filepath.Join(folder, page), f) })
 		for _, below := range cmd.Commands() {
 			if !below.Hidden {
 				visit(below)
@@ -53,5 +55,16 @@ func TestManPagesHaveEveryWordOfTheHelp(t *testing.T) {
 	}
 	for _, key := range keys {
 		want("man5/kproxy.yaml.5", key.Name+" "+strings.ReplaceAll(key.Description, "`", ""))
+	}
+}
+
+// wantEntry fails unless a flag heads an entry of its own, with its usage on the next line.
+func wantEntry(t *testing.T, page string, f *pflag.Flag) {
+	t.Helper()
+	_, usage := pflag.UnquoteUsage(f)
+	firstWord := regexp.QuoteMeta(strings.Fields(usage)[0])
+	entry := regexp.MustCompile(`(?m)^\.TP\n.*\\fB--` + f.Name + `\\fP.*\n(\\&)?` + firstWord)
+	if source, err := os.ReadFile(page); !entry.Match(source) {
+		t.Errorf("%s has no entry for --%s: %v", filepath.Base(page), f.Name, err)
 	}
 }

@@ -2,9 +2,11 @@
 package manpages
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/cpuguy83/go-md2man/v2/md2man"
@@ -52,15 +54,43 @@ func toMarkdown(cmd *cobra.Command) {
 		}
 		long.WriteString(line)
 	}
-	cmd.Long, cmd.Short = long.String(), markup.Replace(cmd.Short)
-	cmd.LocalFlags().VisitAll(func(f *pflag.Flag) {
-		_, usage := pflag.UnquoteUsage(f)
-		// The colon makes a definition of it, which is set below the flag. Cobra's own layout runs the two together.
-		f.Usage = "\n: " + markup.Replace(usage)
-	})
+	cmd.Short = markup.Replace(cmd.Short)
+	cmd.InitDefaultHelpFlag()
+	cmd.Long = cmp.Or(long.String(), cmd.Short) + "\n\n# OPTIONS\n" + options(cmd.LocalFlags()) + options(cmd.InheritedFlags())
 	for _, below := range cmd.Commands() {
 		toMarkdown(below)
 	}
+	// Cobra's own list would run some flags into their descriptions, so it gets none to list.
+	if !cmd.DisableFlagsInUseLine && !strings.Contains(cmd.Use, "[flags]") {
+		cmd.Use += " [flags]"
+	}
+	cmd.LocalFlags().VisitAll(func(f *pflag.Flag) { f.Hidden = true })
+}
+
+// options returns a list of definitions in Markdown, one for each flag that the help shows.
+func options(flags *pflag.FlagSet) string {
+	var list strings.Builder
+	flags.VisitAll(func(f *pflag.Flag) {
+		if f.Hidden {
+			return
+		}
+		term := "**--" + f.Name + "**"
+		if f.Shorthand != "" {
+			term = "**-" + f.Shorthand + "**, " + term
+		}
+		value, usage := pflag.UnquoteUsage(f)
+		switch {
+		case value != "" && f.NoOptDefVal != "":
+			term += `\[=*` + value + "*]"
+		case value != "":
+			term += " *" + value + "*"
+		}
+		if !slices.Contains([]string{"", "false", "0", "0s", "[]"}, f.DefValue) {
+			usage += " (default " + f.DefValue + ")"
+		}
+		fmt.Fprintf(&list, "\n%s\n: %s\n", term, markup.Replace(usage))
+	})
+	return list.String()
 }
 
 const configurationHead = `%% "KPROXY.YAML" "5" "" %q %q
