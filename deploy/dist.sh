@@ -81,10 +81,19 @@ for arch in ${ARCHES:-amd64 arm64}; do
 	done
 done
 
+# A package spells a pre-release with a tilde. GitHub would change that in the file's name, and break SHA256SUMS.
+for file in "$work"/out/*~*; do
+	[ ! -e "$file" ] || mv "$file" "$work/out/$(echo "${file##*/}" | tr '~' -)"
+done
+
 sum=sha256sum
 command -v $sum >/dev/null || sum="shasum -a 256"
 (cd "$work/out" && $sum kproxy* >SHA256SUMS)
 mkdir -p "${DIST:=dist}"
+# The manual's commands name these files by patterns, which the last build's would match too.
+if [ -f "$DIST/SHA256SUMS" ]; then
+	sed -n 's|^[0-9a-f]*  \(kproxy[^/]*\)$|\1|p' "$DIST/SHA256SUMS" | while read -r old; do rm -f "$DIST/$old"; done
+fi
 for file in "$work"/out/*; do
 	mv "$file" "$DIST"
 	echo "$DIST/${file##*/}"

@@ -38,4 +38,7 @@ jobs:
       - name: Draft the release, for a maintainer to publish
         env:
           GH_TOKEN: ${{ github.token }}
-        run: gh release create "$VERSION" --draft --verify-tag --notes "Built with $(go env GOVERSION). CHANGELOG.md has the changes." dist/*
+          PRERELEASE: ${{ contains(github.ref_name, '-') }}
+        run: |
+          gh release create "$VERSION" --draft --verify-tag --prerelease="$PRERELEASE" \
+            --notes "Built with $(go env GOVERSION). CHANGELOG.md has the changes." dist/*

@@ -31,6 +31,18 @@ func TestRelease(t *testing.T) {
 			t.Errorf("two builds differ:\n%s\n%s", first, second)
 		}
 	})
+	t.Run("a pre-release replaces the last build", func(t *testing.T) {
+		dir := t.TempDir()
+		run(t, "cp", "-RT", dist, dir)
+		write(t, dir+"/kproxy.yaml", "")
+		makeDist(t, "DIST="+dir, "VERSION=v1.3.0-rc.1", distScript)
+		run(t, "--chdir", dir, "sha256sum", "--check", "SHA256SUMS")
+		files := run(t, "ls", dir)
+		wantIn(t, files, "kproxy_1.3.0-rc.1_"+runtime.GOARCH+".deb", "kproxy.yaml")
+		if strings.Contains(files, "1.2.3") || strings.Contains(files, "~") {
+			t.Errorf("the folder has:\n%s", files)
+		}
+	})
 	t.Run("chart", func(t *testing.T) {
 		out, err := render(t, dist+"/kproxy-1.2.3.tgz", "--set=image.tag=")
 		harness.Check(t, err)
