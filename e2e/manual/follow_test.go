@@ -22,6 +22,9 @@ var beforeKproxy = []string{"README.md", "kubeadm.md", "migration.md", "istio.md
 // followedElsewhere are the pages that need a release or a kubelet. See e2e/packaging and e2e/cluster.
 var followedElsewhere = []string{"install.md", "helm.md"}
 
+// addedByHand has the backends that a page's reader adds in an editor, which the test cannot run.
+var addedByHand = map[string]string{"nodes.md": ",192.0.2.14"}
+
 func TestCommandsOfTheReadmeAndTheTaskPagesRun(t *testing.T) {
 	cp := poseAsKubeadmNode(t)
 	for _, page := range readPages(t) {
@@ -35,7 +38,7 @@ func TestCommandsOfTheReadmeAndTheTaskPagesRun(t *testing.T) {
 				pointAdminConfAt(t, cp, cp.APIServers[0].Address)
 			} else {
 				pointAdminConfAt(t, cp, virtualIP+":8443")
-				sh.run("the set-up", "kproxy init --name prod --backend "+strings.Join(apiserverIPs, ",")+" > "+configFile+"\nkproxy run")
+				sh.run("the set-up", "kproxy init --name prod --backend "+strings.Join(apiserverIPs, ",")+addedByHand[name]+" > "+configFile+"\nkproxy run")
 			}
 			follow(t, sh, page)
 		})
