@@ -15,7 +15,6 @@ var identitySection = regexp.MustCompile(`(?m)^    identity:\n(      .*\n)+`)
 func TestWatchesLeaveAnApiserverThatIsReadyButStale(t *testing.T) {
 	// Without anonymous access and without an identity section, the probes get 401 whatever happens.
 	cp := harness.NewControlPlane(t, harness.Options{TappedEtcd: 1, Flags: []string{"--anonymous-auth=false"}})
-	harness.NeedMinor(t, cp, 27, "An answer to a barrier, or a refusal of it,")
 	stale, fresh := cp.APIServers[0], cp.APIServers[1]
 	for _, fault := range []struct {
 		name  string

@@ -5,8 +5,6 @@ import (
 	"encoding/json"
 	"net/http"
 	"strconv"
-	"sync"
-	"time"
 
 	"github.com/kproxy/kproxy/internal/backend/cluster"
 	"github.com/kproxy/kproxy/internal/backend/freshness"
@@ -14,99 +12,70 @@ import (
 	"github.com/kproxy/kproxy/internal/kube/watch"
 )
 
-const (
-	// barrierWait is more than the 3 s for which an apiserver waits for its cache.
-	barrierWait = 4 * time.Second
-	// indirectLife is how long a backend without streaming lists is not asked for one.
-	indirectLife = time.Minute
-	metadataOnly = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
-)
-
-// forms remembers which questions have been refused as such. Its zero value is ready.
-type forms struct {
-	mu sync.Mutex
-	// clusterScoped are the resources that refuse a selector on the namespace.
-	clusterScoped map[kube.API]bool
-	// indirect has when each backend, by address, last refused a streaming list.
-	indirect map[string]time.Time
-}
-
-func (f *forms) of(api kube.API, b *cluster.Backend) (clusterScoped, indirect bool) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return f.clusterScoped[api], time.Since(f.indirect[b.Address]) < indirectLife
-}
-
-func (f *forms) noteClusterScoped(api kube.API) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.clusterScoped == nil || len(f.clusterScoped) >= maxResources {
-		f.clusterScoped = map[kube.API]bool{}
-	}
-	f.clusterScoped[api.Clone()] = true
-}
-
-func (f *forms) noteIndirect(b *cluster.Backend) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.indirect == nil || len(f.indirect) >= maxResources {
-		f.indirect = map[string]time.Time{}
-	}
-	f.indirect[b.Address] = time.Now()
-}
+// sender sends one side request. It decides whose credentials go with it, and how often.
+type sender func(plan func(Cursor) sideRequest) sideResult
 
 // barrier asks b for nothing, as of version, or for 0 as of etcd's present revision. So the answer comes once b's cache of
-// the resource has got there. With send, the caller decides whose credentials go with it, and how often.
-func (r *Refresher) barrier(api kube.API, b *cluster.Backend, version uint64, send func(plan func(Cursor) sideRequest) sideResult) freshness.Answer {
-	asOf := ""
-	if version != 0 {
-		asOf = "&resourceVersion=" + strconv.FormatUint(version, 10)
-	}
-	clusterScoped, indirect := r.forms.of(api, b)
-	for refusals := 0; ; {
-		side, query := sideRequest{accept: "application/json", wait: barrierWait}, "watch=true&sendInitialEvents=true&allowWatchBookmarks=true&timeoutSeconds=5"
-		// This fallback can go once Kubernetes 1.33 is no longer supported.
-		if indirect {
-			side.accept, side.wholeBody, query = metadataOnly, true, "timeoutSeconds=5"
-		}
-		if !indirect || version != 0 {
-			query += "&resourceVersionMatch=NotOlderThan" + asOf
-		}
-		result := send(func(c Cursor) sideRequest {
+// the resource has got there.
+func (r *Refresher) barrier(api kube.API, b *cluster.Backend, version uint64, send sender) freshness.Answer {
+	clusterScoped, known := r.forms.of(api, b)
+	ask := func(side sideRequest, query string) sideResult {
+		return send(func(c Cursor) sideRequest {
 			side.target = c.nothingTarget(query, !clusterScoped)
 			return side
 		})
+	}
+	for form, failures := known, 0; ; {
+		result := ask(form.request(version))
 		switch {
 		case result.status == http.StatusBadRequest && !clusterScoped:
 			clusterScoped = true
 			continue
-		case !indirect && result.refusesStreamingList():
+		case form == untried && result.quiet:
+			// Either it is slow, or it has opened a plain watch. Only one that reads the parameters can find fault with them.
+			form = streamed
+			if ask(sideRequest{accept: "application/json"}, invalidStreamingList).status == http.StatusOK {
+				form = listed
+			}
+			continue
+		case form != listed && result.refusesStreamingList():
 			// A 500 also comes with an election in etcd, so it counts only if it is repeated.
-			refusals++
-			indirect = refusals > 1 || result.code() != http.StatusInternalServerError
+			failures++
+			if failures > 1 || result.code() != http.StatusInternalServerError {
+				form = listed
+			}
 			continue
 		}
-		answer := result.answer(indirect)
-		if answer.Outcome == freshness.Yes && clusterScoped {
+		answer := result.answer(form == listed)
+		if answer.Outcome != freshness.Yes {
+			return answer
+		}
+		if clusterScoped {
 			r.forms.noteClusterScoped(api)
 		}
-		if answer.Outcome == freshness.Yes && indirect && kube.BuiltIn(api.Group) {
-			answer.Indirect = true
-			if refusals > 0 {
-				r.forms.noteIndirect(b)
+		// Another resource may be an extension server's, whose ways say nothing about the backend's.
+		if kube.BuiltIn(api.Group) && known != listed {
+			known = streamed
+			if form == listed {
+				known = listed
 			}
+			r.forms.note(b, known)
 		}
+		answer.Indirect = form == listed && known == listed
 		return answer
 	}
 }
 
-// refusesStreamingList also holds for an apiserver that ignores the request for one, and for one whose etcd is too old.
+// refusesStreamingList also holds for an apiserver whose etcd is too old, and for one that answers as to a plain watch.
 func (s sideResult) refusesStreamingList() bool {
-	return s.status == http.StatusUnprocessableEntity || s.status == http.StatusBadRequest ||
-		s.status == http.StatusOK && (s.code() == http.StatusInternalServerError || s.event.Type == watch.Bookmark && !s.event.EndsInitialEvents)
+	if s.status != http.StatusOK {
+		return s.status == http.StatusUnprocessableEntity || s.status == http.StatusBadRequest
+	}
+	return s.code() == http.StatusInternalServerError || s.code() == http.StatusGone ||
+		s.event.Type == watch.Bookmark && !s.event.EndsInitialEvents
 }
 
-func (s sideResult) answer(listed bool) freshness.Answer {
+func (s sideResult) answer(isList bool) freshness.Answer {
 	var list struct {
 		Metadata struct{ ResourceVersion string }
 	}
@@ -115,7 +84,7 @@ func (s sideResult) answer(listed bool) freshness.Answer {
 		return freshness.Answer{Outcome: freshness.OutcomeOfGet(code)}
 	case s.event.Size > 0 && s.event.Type == watch.Bookmark:
 		return freshness.Answer{Outcome: freshness.Yes, Version: s.event.Version}
-	case listed && code == http.StatusOK && json.Unmarshal(s.body, &list) == nil:
+	case isList && code == http.StatusOK && json.Unmarshal(s.body, &list) == nil:
 		version, _ := strconv.ParseUint(list.Metadata.ResourceVersion, 10, 64)
 		return freshness.Answer{Outcome: freshness.Yes, Version: version}
 	}

@@ -38,7 +38,7 @@ func (s *Server) catchUp(info *kube.Request) uint64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	c := s.cacheLocked(info)
-	if s.behavior.Stuck != info.Resource {
+	if s.behavior.Stuck != info.Resource && !s.behavior.IgnoresStreamingLists {
 		c.pushed = s.store.Revision()
 		s.store.announce()
 	}
@@ -47,9 +47,11 @@ func (s *Server) catchUp(info *kube.Request) uint64 {
 
 // awaitCache reports whether the cache gets to version within the three seconds for which an apiserver waits.
 func (s *Server) awaitCache(r *http.Request, info *kube.Request, version uint64) bool {
+	var asksForProgress bool
+	s.locked(func() { asksForProgress = !s.behavior.IgnoresStreamingLists })
 	for timeout := time.After(3 * time.Second); ; {
 		v := s.look(info)
-		if v.newest >= version || len(v.log) > 0 && v.log[len(v.log)-1].revision >= version {
+		if v.newest >= version || asksForProgress && len(v.log) > 0 && v.log[len(v.log)-1].revision >= version {
 			return true
 		}
 		select {

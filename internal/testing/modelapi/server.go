@@ -33,6 +33,9 @@ const Anonymous = "system:anonymous"
 type Behavior struct {
 	// NoStreamingLists is an apiserver without the WatchList feature.
 	NoStreamingLists bool
+	// IgnoresStreamingLists is Kubernetes 1.18. It takes a request for one as a plain watch, and only a change of a
+	// resource takes that resource's cache forward.
+	IgnoresStreamingLists bool
 	// Compresses gzips a streaming list for a client that asks, as Kubernetes 1.37 does.
 	Compresses bool
 	// OldEtcd fails a watch that asks for a snapshot and bookmarks.
@@ -70,6 +73,8 @@ type Behavior struct {
 	// Intercept sees each request but probes and reviews first, and reports whether it has answered.
 	Intercept func(w http.ResponseWriter, r *http.Request) bool
 }
+
+func (b *Behavior) streamsLists() bool { return !b.NoStreamingLists && !b.IgnoresStreamingLists }
 
 // Request is a line of the audit log.
 type Request struct {

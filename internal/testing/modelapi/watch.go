@@ -50,12 +50,17 @@ func parseWatch(query url.Values, info *kube.Request, b *Behavior) (o watchOptio
 		return o, err == nil && !b.NoStreamingLists && query.Has("sendInitialEvents") && query.Get("resourceVersionMatch") == "NotOlderThan"
 	}
 	o.snapshot = o.version == 0
-	o.marker = o.snapshot && o.bookmarks && !b.NoStreamingLists && isTrue("watch")
+	o.marker = o.snapshot && o.bookmarks && b.streamsLists() && isTrue("watch")
 	return o, err == nil
 }
 
 func (s *Server) serveWatch(w http.ResponseWriter, r *http.Request, info *kube.Request, b *Behavior) {
-	o, valid := parseWatch(r.URL.Query(), info, b)
+	query := r.URL.Query()
+	if b.IgnoresStreamingLists {
+		query.Del("sendInitialEvents")
+		query.Del("resourceVersionMatch")
+	}
+	o, valid := parseWatch(query, info, b)
 	if !valid {
 		refuse(w, http.StatusUnprocessableEntity, "invalid list options")
 		return
@@ -64,11 +69,11 @@ func (s *Server) serveWatch(w http.ResponseWriter, r *http.Request, info *kube.R
 		refuse(w, http.StatusTooManyRequests, "storage is (re)initializing")
 		return
 	}
-	if r.URL.Query().Get("resourceVersion") == "" && r.URL.Query().Get("sendInitialEvents") == "true" && !s.awaitEtcd(r) {
+	if query.Get("resourceVersion") == "" && query.Get("sendInitialEvents") == "true" && !s.awaitEtcd(r) {
 		refuse(w, http.StatusGatewayTimeout, "timeout")
 		return
 	}
-	if r.URL.Query().Get("resourceVersion") == "" && s.hasEtcd() && !b.NoStreamingLists {
+	if query.Get("resourceVersion") == "" && s.hasEtcd() && b.streamsLists() {
 		o.present = s.catchUp(info)
 	}
 	caughtUp := !o.marker || s.awaitCache(r, info, max(o.version, o.present))

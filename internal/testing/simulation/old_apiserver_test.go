@@ -1,0 +1,78 @@
+package simulation
+
+import (
+	"net/http"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/kproxy/kproxy/internal/testing/modelapi"
+)
+
+func ignoreStreamingLists(b *modelapi.Behavior) { b.IgnoresStreamingLists = true }
+
+func TestWatchesLeaveAStuckCacheThatIgnoresStreamingLists(t *testing.T) {
+	for name, before := range map[string]time.Duration{"at the first barrier": time.Second, "at a later one": 30 * time.Second} {
+		t.Run(name, func(t *testing.T) {
+			kept(t, 2, func(w *world) {
+				w.changeAll(ignoreStreamingLists)
+				all := w.crowd(10, ask{})
+				w.flow(before, all)
+				stickCache(w.nodes[0])
+				if worst := w.flow(3*time.Second, all); worst > 600*time.Millisecond {
+					w.Errorf("an event took %v", worst)
+				}
+				if w.nodes[1].Status().Blind == "" {
+					w.Error("the status does not say what kproxy cannot see")
+				}
+			})
+		})
+	}
+}
+
+func TestARestoreIsNoticedByApiserversThatIgnoreStreamingLists(t *testing.T) {
+	kept(t, 2, func(w *world) {
+		w.changeAll(ignoreStreamingLists)
+		c := w.watch(ask{query: w.fromNow()})
+		w.put("a", "b", "c")
+		w.restore(time.Second)
+		w.changeAll(ignoreStreamingLists)
+		c.wantExpired(4 * time.Second)
+	})
+}
+
+// The cache of a quiet resource never reaches the revision that a witness has read from etcd, so that would be no fair question.
+func TestOneSlowListBlamesNoBackendThatIgnoresStreamingLists(t *testing.T) {
+	kept(t, 2, func(w *world) {
+		w.changeAll(ignoreStreamingLists)
+		w.crowd(2, ask{})
+		w.putIn("leases", "unrelated")
+		var delayed atomic.Bool
+		divert(w.nodes[0], func(r *http.Request) bool {
+			return strings.HasSuffix(r.UserAgent(), "freshness") && !r.URL.Query().Has("watch") && !delayed.Swap(true)
+		}, neverAnswer)
+		w.Sleep(time.Minute)
+		if !delayed.Load() || w.Logged("fallen behind") != 0 {
+			w.Errorf("a LIST hung: %v; a backend was blamed %d times", delayed.Load(), w.Logged("fallen behind"))
+		}
+	})
+}
+
+func TestASlowEndOfASnapshotIsNotTakenForAnOldApiserver(t *testing.T) {
+	kept(t, 2, func(w *world) {
+		// A bookmark then takes longer than kproxy first waits for it.
+		w.changeAll(func(b *modelapi.Behavior) { b.Piece = func() int { return 1 } })
+		w.crowd(2, ask{})
+		w.Sleep(2 * time.Minute)
+		count := func(matches func(modelapi.Request) bool) int {
+			return len(slices.DeleteFunc(w.questions(), func(r modelapi.Request) bool { return !matches(r) }))
+		}
+		lists := count(func(r modelapi.Request) bool { return !r.Query.Has("watch") })
+		tests := count(func(r modelapi.Request) bool { return r.Query.Has("watch") && !r.Query.Has("sendInitialEvents") })
+		if lists != 0 || tests == 0 || tests > 2*len(w.nodes) {
+			w.Errorf("there were %d lists and %d invalid watches, want none, and a few at first", lists, tests)
+		}
+	})
+}
