@@ -203,10 +203,6 @@ func (p *progress) witnessed(ctx context.Context, a Answer) {
 	case a.Outcome == Yes:
 		// Asking for the witness's version tests the cache alone. That may be level although one read of etcd hangs.
 		p.stage, p.confirmAt = confirming, new(cmp.Or(p.version, a.Version))
-		if a.Indirect {
-			// A list has etcd's version, which an old apiserver's cache does not reach while its resource is quiet.
-			*p.confirmAt = p.version
-		}
 		p.ask(ctx, p.second, p.suspect, *p.confirmAt)
 		p.wait(max(p.patience/2, 4*time.Since(p.askedPeers)))
 	case len(p.unasked) > 0:

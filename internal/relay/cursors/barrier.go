@@ -16,8 +16,8 @@ import (
 type sender func(plan func(Cursor) sideRequest) sideResult
 
 // barrier asks b for nothing, as of version, or for 0 as of etcd's present revision. So the answer comes once b's cache of
-// the resource has got there.
-func (r *Refresher) barrier(api kube.API, b *cluster.Backend, version uint64, send sender) freshness.Answer {
+// the resource has got there. It also returns the form of the request that was answered.
+func (r *Refresher) barrier(api kube.API, b *cluster.Backend, version uint64, send sender) (freshness.Answer, form) {
 	clusterScoped, known := r.forms.of(api, b)
 	ask := func(side sideRequest, query string) sideResult {
 		return send(func(c Cursor) sideRequest {
@@ -48,21 +48,22 @@ func (r *Refresher) barrier(api kube.API, b *cluster.Backend, version uint64, se
 		}
 		answer := result.answer(form == listed)
 		if answer.Outcome != freshness.Yes {
-			return answer
+			return answer, form
 		}
 		if clusterScoped {
 			r.forms.noteClusterScoped(api)
 		}
-		// Another resource may be an extension server's, whose ways say nothing about the backend's.
-		if kube.BuiltIn(api.Group) && known != listed {
-			known = streamed
-			if form == listed {
-				known = listed
-			}
-			r.forms.note(b, known)
+		if form == untried {
+			form = streamed
 		}
-		answer.Indirect = form == listed && known == listed
-		return answer
+		// A resource that is not built in may be an extension server's, which says nothing about the backend.
+		// A LIST does not renew its own note, so that streaming lists are tried again once that has expired.
+		if kube.BuiltIn(api.Group) && known != listed {
+			known = form
+			r.forms.note(b, form)
+		}
+		answer.Indirect = known == listed
+		return answer, form
 	}
 }
 
@@ -94,7 +95,7 @@ func (s sideResult) answer(isList bool) freshness.Answer {
 // Barrier is a freshness.Asker's question, with the credentials of c's watch.
 func (r *Refresher) Barrier(ctx context.Context, c Cursor, b *cluster.Backend, version uint64) freshness.Answer {
 	var lent bool
-	answer := r.barrier(c.API, b, version, func(plan func(Cursor) sideRequest) (result sideResult) {
+	answer, form := r.barrier(c.API, b, version, func(plan func(Cursor) sideRequest) (result sideResult) {
 		side := plan(c)
 		side.compares = true
 		result, lent = r.sendNow(ctx, side, c.Watch, b, nil)
@@ -102,6 +103,10 @@ func (r *Refresher) Barrier(ctx context.Context, c Cursor, b *cluster.Backend, v
 	})
 	if !lent {
 		return freshness.Answer{Outcome: freshness.Unsent}
+	}
+	if form == listed {
+		// A list may have etcd's version, which an old apiserver's cache does not reach while its resource is quiet.
+		answer.Version = 0
 	}
 	r.Cluster.Meter.SideRequest("barrier", answer.Outcome.String())
 	return answer
@@ -121,7 +126,7 @@ func (r *Refresher) Get(ctx context.Context, l Lender, b *cluster.Backend, targe
 // pushCache brings a backend's cache up to etcd's present revision, and returns that, or 0.
 // Without it, the bookmarks of a quiet resource would repeat an old version.
 func (r *Refresher) pushCache(api kube.API, b *cluster.Backend, lenders []sighting) uint64 {
-	answer := r.barrier(api, b, 0, func(plan func(Cursor) sideRequest) sideResult {
+	answer, _ := r.barrier(api, b, 0, func(plan func(Cursor) sideRequest) sideResult {
 		return r.withAnyOf(r.ctx, cursorsOf(lenders, nil), b, plan)
 	})
 	r.Cluster.Meter.SideRequest("push", answer.Outcome.String())

@@ -45,19 +45,29 @@ func TestARestoreIsNoticedByApiserversThatIgnoreStreamingLists(t *testing.T) {
 
 // The cache of a quiet resource never reaches the revision that a witness has read from etcd, so that would be no fair question.
 func TestOneSlowListBlamesNoBackendThatIgnoresStreamingLists(t *testing.T) {
-	kept(t, 2, func(w *world) {
-		w.changeAll(ignoreStreamingLists)
-		w.crowd(2, ask{})
-		w.putIn("leases", "unrelated")
-		var delayed atomic.Bool
-		divert(w.nodes[0], func(r *http.Request) bool {
-			return strings.HasSuffix(r.UserAgent(), "freshness") && !r.URL.Query().Has("watch") && !delayed.Swap(true)
-		}, neverAnswer)
-		w.Sleep(time.Minute)
-		if !delayed.Load() || w.Logged("fallen behind") != 0 {
-			w.Errorf("a LIST hung: %v; a backend was blamed %d times", delayed.Load(), w.Logged("fallen behind"))
-		}
-	})
+	for _, resource := range []string{configMaps, widgets} {
+		t.Run(resource, func(t *testing.T) {
+			kept(t, 2, func(w *world) {
+				w.changeAll(ignoreStreamingLists)
+				for _, n := range w.nodes {
+					w.warm(n, widgets)
+				}
+				w.crowd(2, of(resource))
+				// A custom resource is compared from its first event after the test of whether it honours versions.
+				w.Sleep(5 * time.Second)
+				w.putIn(resource, "a")
+				w.putIn("leases", "unrelated")
+				var delayed atomic.Bool
+				divert(w.nodes[0], func(r *http.Request) bool {
+					return strings.HasSuffix(r.UserAgent(), "freshness") && !r.URL.Query().Has("watch") && !delayed.Swap(true)
+				}, neverAnswer)
+				w.Sleep(time.Minute)
+				if !delayed.Load() || w.Logged("fallen behind") != 0 {
+					w.Errorf("a LIST hung: %v; a backend was blamed %d times", delayed.Load(), w.Logged("fallen behind"))
+				}
+			})
+		})
+	}
 }
 
 func TestASlowEndOfASnapshotIsNotTakenForAnOldApiserver(t *testing.T) {
