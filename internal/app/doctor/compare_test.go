@@ -74,6 +74,8 @@ func TestServiceAccountKeys(t *testing.T) {
 		b.tokens = readAccountTokens(t.Context(), []apicall.Caller{{Base: server.URL, Transport: server.Client().Transport, Fields: nil, Timeout: time.Minute}})
 		return b
 	}
+	old := serving("b", "i")
+	old.minor = 18
 	const differ = "the service-account keys differ"
 	for name, test := range map[string]struct {
 		other *backend
@@ -83,6 +85,7 @@ func TestServiceAccountKeys(t *testing.T) {
 		"one more":         {serving("b", "i", "1", "2", "3"), []string{"FAIL " + differ}},
 		"drained":          {serving("drained", "i", "3"), []string{"warn " + differ}},
 		"forbidden":        {serving("b", "i"), []string{"warn cannot compare the service-account keys of b: /openid/v1/jwks answers 403"}},
+		"too old":          {old, []string{"note b is too old"}},
 		"another issuer":   {serving("b", "j", "1", "2"), []string{"ok ", "warn the service-account issuers differ: a with i; b with j"}},
 	} {
 		t.Run(name, func(t *testing.T) {

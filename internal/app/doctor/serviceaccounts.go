@@ -47,9 +47,13 @@ func checkAccountTokens(s *section, backends []*backend) {
 	}
 	compared := 0
 	for _, b := range backends {
-		if b.tokens.keys != "" {
+		switch {
+		case b.tokens.keys != "":
 			compared++
-		} else if b.tokens.whyNoKeys != "" {
+		case b.tokens.whyNoKeys == "":
+		case b.minor > 0 && b.minor < 20: // This case can go once Kubernetes 1.20 is the oldest supported.
+			s.note(b.address + " is too old to publish its service-account keys, so they are not compared")
+		default:
 			s.warn(fmt.Sprintf("cannot compare the service-account keys of %s: %s", b.address, b.tokens.whyNoKeys),
 				"set the cluster's identity, or give health.probe.token_file a service account's token; the apiserver's --service-account-issuer must be an https URL")
 		}
