@@ -48,9 +48,10 @@ test-unit: ## Run the unit tests
 test-e2e: build control-plane ## Run the end-to-end tests; narrow them with E2E=./watches TESTFLAGS='-v -run Quiet'
 	KPROXY_BIN="$${KPROXY_BIN:-$(CURDIR)/bin/kproxy}" CGO_ENABLED=0 go -C e2e test -p 2 -count=1 -timeout 20m $(E2E) $(TESTFLAGS)
 
-test-older: build ## Run the gateway and watch tests on an older Kubernetes, such as KUBERNETES=1.34.3; needs micromamba
+test-older: build ## Run the end-to-end tests that use an apiserver on an older Kubernetes, such as KUBERNETES=1.34.3; needs micromamba
 	assets=$$(e2e/assets/older "$(CACHE)" "$(KUBERNETES)") && \
-		KUBEBUILDER_ASSETS=$$assets $(MAKE) test-e2e E2E='./gateway ./watches'
+		KUBEBUILDER_ASSETS=$$assets $(MAKE) test-e2e \
+		E2E='./watches ./trust ./packaging ./clusters ./doctor ./gateway ./harness ./identity ./incluster ./lifecycle ./logs ./manual ./observe ./operations ./skew'
 
 test-cluster: ## Boot a kubeadm cluster and test the package on it, as root; KEEP=1 leaves it up for the next run
 	KEEP="$(KEEP)" CGO_ENABLED=0 go -C e2e test -tags cluster -v -count=1 -timeout 2h ./cluster $(TESTFLAGS)

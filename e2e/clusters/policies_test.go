@@ -81,10 +81,14 @@ func TestDocumentedExampleTamesOneUsersLists(t *testing.T) {
 		want(t, 200, client, proxy.URL()+"/api/v1/namespaces/default/secrets")
 		want(t, 200, clientOf(proxy, intern), url)
 	}
-	// kubectl waits as it is told, and gets through.
+	// kubectl waits as it is told, and gets through. Before 1.22 it never repeats a raw request.
+	list := []string{"get", "--raw", configMaps}
+	if cp.Minor < 22 {
+		list = []string{"get", "configmaps", "--namespace", "default"}
+	}
 	for get(t, client, url).code == http.StatusOK {
 	}
-	_, err := harness.Output(proxy.Kubectl(t.Context(), harness.Credential{Token: reporter.Token}, "get", "--raw", configMaps))
+	_, err := harness.Output(proxy.Kubectl(t.Context(), harness.Credential{Token: reporter.Token}, list...))
 	check(t, err)
 
 	out, err := harness.Output(proxy.Command(t.Context(), "explain", "--config", proxy.ConfigFile, "GET", url, "--user", "reporter"))

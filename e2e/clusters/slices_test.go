@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -80,8 +81,14 @@ func advertising(t *testing.T, cp *harness.ControlPlane) (start func(*harness.AP
 	}
 	start = func(s *harness.APIServer) error {
 		host, _, _ := strings.Cut(s.Address, ":")
-		return s.Start(t.Context(), "--bind-address="+host, "--advertise-address="+host, "--endpoint-reconciler-type=lease",
-			"--tls-cert-file="+serving+".crt", "--tls-private-key-file="+serving+".key")
+		flags := []string{
+			"--bind-address=" + host, "--advertise-address=" + host, "--endpoint-reconciler-type=lease",
+			"--tls-cert-file=" + serving + ".crt", "--tls-private-key-file=" + serving + ".key",
+		}
+		if cp.StopsAbruptly() {
+			flags = append(flags, "--shutdown-delay-duration=5s") // as the manual advises, so that no write is under way at the exit
+		}
+		return s.Start(t.Context(), flags...)
 	}
 	return start
 }
@@ -177,16 +184,16 @@ func TestBackendsFollowEndpointSlices(t *testing.T) {
 
 // hostedService returns a function that lists apiservers, ready or not, under the Service default/tenant.
 func hostedService(t *testing.T, host *harness.ControlPlane) func(map[*harness.APIServer]bool) {
-	client := host.APIServers[0].Clientset(host.AdminToken).DiscoveryV1().EndpointSlices("default")
-	slice, err := client.Create(t.Context(), &discoveryv1.EndpointSlice{
+	server, collection := host.APIServers[0], "/apis/discovery.k8s.io/"+host.VersionOf(21)+"/namespaces/default/endpointslices"
+	slice := &discoveryv1.EndpointSlice{
 		ObjectMeta:  metav1.ObjectMeta{GenerateName: "tenant-", Labels: map[string]string{discoveryv1.LabelServiceName: "tenant"}},
 		AddressType: discoveryv1.AddressTypeIPv4,
 		Ports: []discoveryv1.EndpointPort{
 			{Name: new("konnectivity"), Port: new(int32(8132))},
 			{Name: new("https"), Port: new(int32(6443))},
 		},
-	}, metav1.CreateOptions{})
-	check(t, err)
+	}
+	check(t, server.Exchange(t.Context(), host.AdminToken, http.MethodPost, collection, slice))
 	return func(servers map[*harness.APIServer]bool) {
 		slice.Endpoints = nil
 		for s, ready := range servers {
@@ -195,8 +202,7 @@ func hostedService(t *testing.T, host *harness.ControlPlane) func(map[*harness.A
 				Addresses: []string{address}, Conditions: discoveryv1.EndpointConditions{Ready: &ready},
 			})
 		}
-		slice, err = client.Update(t.Context(), slice, metav1.UpdateOptions{})
-		check(t, err)
+		check(t, server.Exchange(t.Context(), host.AdminToken, http.MethodPut, collection+"/"+slice.Name, slice))
 	}
 }
 

@@ -21,6 +21,9 @@ import (
 
 func TestMain(m *testing.M) { harness.Main(m, harness.Options{}) }
 
+// namesUsersSince is the first minor version with SelfSubjectReview.
+const namesUsersSince = 28
+
 // setUp is a configuration, by default the right one.
 type setUp struct {
 	cp       *harness.ControlPlane
@@ -111,6 +114,11 @@ func TestWrongSetUps(t *testing.T) {
 	harness.Check(t, err)
 	expiring := pki.FrontProxyCA.Issue(x509.Certificate{Subject: pkix.Name{CommonName: "front-proxy-client"}, NotAfter: time.Now().AddDate(0, 0, 10)})
 
+	mistaken := `takes kproxy for the user "kubernetes-`
+	if right.cp.Minor < namesUsersSince {
+		mistaken = "takes kproxy for a user with rights"
+	}
+
 	for want, spoil := range map[string]func(*setUp){
 		"not reachable":                          func(s *setUp) { s.backends += `, "` + nobody + `"` },
 		"does not offer HTTP/2":                  func(s *setUp) { s.backends += `, "` + http1.URL + `"` },
@@ -118,7 +126,7 @@ func TestWrongSetUps(t *testing.T) {
 		"set tls.ca_file":                        func(s *setUp) { s.tls = "ca_file: " + pki.File("front-proxy-ca.crt") },
 		`--requestheader-allowed-names "other"`:  func(s *setUp) { s.identity = s.withProxy(t, pki.FrontProxyCA.User("other")) },
 		`must hold the issuer "stranger"`:        func(s *setUp) { s.identity = s.withProxy(t, harness.NewCA("stranger").User("front-proxy-client")) },
-		`takes kproxy for the user "kubernetes-`: func(s *setUp) { s.identity = s.withProxy(t, s.cp.Admin) },
+		mistaken:                                 func(s *setUp) { s.identity = s.withProxy(t, s.cp.Admin) },
 		"proxy.crt expires within 30 days":       func(s *setUp) { s.identity = s.withProxy(t, expiring) },
 		`username-headers "X-Who"`:               func(s *setUp) { s.identity += ", headers: {user: X-Who}" },
 		"loses their groups":                     func(s *setUp) { s.identity += ", headers: {group: X-Team}" },
@@ -178,14 +186,18 @@ func TestImpersonationWithTheShippedRole(t *testing.T) {
 	s.identity = "mode: impersonate, " + s.withProxy(t, s.cp.PKI.CA.User("kproxy"))
 	wantFail(t, s.command(t), "kproxy may not impersonate", "deploy/rbac/impersonate.yaml")
 
-	_, err := harness.Output(s.cp.APIServers[0].Kubectl(t.Context(), s.cp.AdminToken, "apply", "-f", "../../deploy/rbac"))
+	rbac := "../../deploy/rbac"
+	if s.cp.Minor < 29 {
+		rbac += "/impersonate.yaml" // Another of the files has a FlowSchema v1.
+	}
+	_, err := harness.Output(s.cp.APIServers[0].Kubectl(t.Context(), s.cp.AdminToken, "apply", "-f", rbac))
 	harness.Check(t, err)
 	harness.Eventually(t, func(context.Context) error { return outcome(s.command(t), true, "lets kproxy impersonate") })
 	_, err = harness.Output(s.cp.APIServers[0].Kubectl(t.Context(), s.cp.AdminToken, "patch", "clusterrole", "kproxy:impersonator",
 		"--type=json", `--patch=[{"op":"remove","path":"/rules/2"}]`))
 	harness.Check(t, err)
 	harness.Eventually(t, func(context.Context) error { return outcome(s.command(t), false, `"kubectl --as" would not work`) })
-	_, err = harness.Output(s.cp.APIServers[0].Kubectl(t.Context(), s.cp.AdminToken, "delete", "-f", "../../deploy/rbac"))
+	_, err = harness.Output(s.cp.APIServers[0].Kubectl(t.Context(), s.cp.AdminToken, "delete", "-f", rbac))
 	harness.Check(t, err)
 }
 
@@ -209,8 +221,14 @@ func TestThroughRunningProxy(t *testing.T) {
 		harness.Check(t, err)
 		return proxy.Command(t.Context(), "check", "--config", proxy.ConfigFile, "--kubeconfig", kubeconfig)
 	}
-	wantPass(t, check(proxy.Endpoint, cp.Admin), "sees the user kubernetes-admin", "a watch works", "WebSocket works")
-	wantPass(t, check(cp.APIServers[0].Endpoint, cp.AdminToken), "sees the user admin", "bypasses kproxy")
+	sees := func(user string) string {
+		if cp.Minor < namesUsersSince {
+			return "too old to say whose it is"
+		}
+		return "sees the user " + user
+	}
+	wantPass(t, check(proxy.Endpoint, cp.Admin), sees("kubernetes-admin"), "a watch works", "WebSocket works")
+	wantPass(t, check(cp.APIServers[0].Endpoint, cp.AdminToken), sees("admin"), "bypasses kproxy")
 	wantPass(t, check(proxy.Endpoint, cp.UserToken), "no watch was tried")
 	wantFail(t, check(proxy.Endpoint, harness.NewCA("stranger").User("ann")), "the credential is refused", "unknown authority")
 	wantFail(t, check(cp.Endpoint("127.0.0.1:1"), cp.Admin), "own server 127.0.0.1:1 fails")
@@ -221,7 +239,7 @@ contexts: [{name: x, context: {cluster: x, user: x}}]
 clusters: [{name: x, cluster: {server: %q, certificate-authority: %q}}]
 users: [{name: x, user: {exec: {command: echo, args: ['{"status":{"token":%q}}']}}}]
 `, proxy.URL(), cp.PKI.File("ca.crt"), cp.AdminToken.Token))
-	wantPass(t, proxy.Command(t.Context(), "check", "--config", proxy.ConfigFile, "--kubeconfig", plugin), "sees the user admin")
+	wantPass(t, proxy.Command(t.Context(), "check", "--config", proxy.ConfigFile, "--kubeconfig", plugin), sees("admin"))
 
 	proxy.Kill()
 	wantFail(t, check(proxy.Endpoint, cp.Admin), "start kproxy")

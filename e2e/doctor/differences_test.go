@@ -8,6 +8,7 @@ import (
 
 func TestSkewIsShownAndIsNoFailure(t *testing.T) {
 	s := newSetUp(t)
+	harness.NeedMinor(t, s.cp, 27, "aggregated discovery")
 	wantPass(t, s.command(t), "2 backends serve the same APIs")
 	older := s.cp.APIServers[1]
 	harness.Check(t, older.Restart(t.Context(), "--runtime-config=batch/v1=false,apps/v1/daemonsets=false"))
@@ -16,6 +17,7 @@ func TestSkewIsShownAndIsNoFailure(t *testing.T) {
 
 func TestServiceAccountKeysThatDiffer(t *testing.T) {
 	s := newSetUp(t)
+	harness.NeedMinor(t, s.cp, 20, "/openid/v1/jwks")
 	wantPass(t, s.command(t), "2 backends have the same service-account keys")
 	key := write(t, string(s.cp.PKI.CA.User("another").KeyPEM))
 	harness.Check(t, s.cp.APIServers[1].Restart(t.Context(), "--service-account-key-file="+key, "--service-account-signing-key-file="+key))

@@ -65,6 +65,7 @@ echo '{"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential"
 			"exec: {apiVersion: client.authentication.k8s.io/v1, interactiveMode: Never, provideClusterInfo: true, command: sh, args: ["+plugin+"]}"),
 	} {
 		t.Run(name, func(t *testing.T) {
+			harness.NeedMinor(t, cp, namesUsersSince, "auth whoami")
 			kubectl := proxy.Kubectl(t.Context(), cp.Admin, "auth", "whoami", "-o", "jsonpath={.status.userInfo.username}")
 			kubectl.Env = append(kubectl.Env, "KUBECONFIG="+kubeconfig)
 			user, err := harness.Output(kubectl)

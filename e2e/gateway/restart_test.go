@@ -32,9 +32,13 @@ func TestGracefulStopBetweenProbesFailsNoRequest(t *testing.T) {
 			// With a generated name, a POST that runs twice leaves two objects.
 			const writes, before = 120, 20
 			var requests sync.WaitGroup
-			send := func(want int, method, query, body string) {
+			var unknown [writes]bool
+			send := func(i, want int, method, query, body string) {
 				requests.Go(func() {
-					if got, err := call(ctx, client, method, url+query, strings.NewReader(body)); err != nil || got.code != want {
+					switch got, err := call(ctx, client, method, url+query, strings.NewReader(body)); {
+					case cp.StopsAbruptly() && method == "POST" && strings.Contains(got.body, "the outcome is unknown"):
+						unknown[i] = true
+					case err != nil || got.code != want:
 						t.Errorf("%s %s: %d %s %v", method, body, got.code, got.body, err)
 					}
 				})
@@ -44,8 +48,8 @@ func TestGracefulStopBetweenProbesFailsNoRequest(t *testing.T) {
 					requests.Wait()
 					check(t, a.Terminate())
 				}
-				send(200, "GET", "?limit=1", "")
-				send(201, "POST", "", fmt.Sprintf(`{"metadata":{"generateName":"post-%d-"}}`, i))
+				send(i, 200, "GET", "?limit=1", "")
+				send(i, 201, "POST", "", fmt.Sprintf(`{"metadata":{"generateName":"post-%d-"}}`, i))
 				time.Sleep(5 * time.Millisecond) // to meet each phase of the shutdown
 			}
 			requests.Wait()
@@ -58,7 +62,7 @@ func TestGracefulStopBetweenProbesFailsNoRequest(t *testing.T) {
 				runs[item.GenerateName]++
 			}
 			for i := range writes {
-				if n := runs[fmt.Sprintf("post-%d-", i)]; n != 1 {
+				if n := runs[fmt.Sprintf("post-%d-", i)]; n > 1 || n == 0 && !unknown[i] {
 					t.Errorf("POST %d ran %d times", i, n)
 				}
 			}

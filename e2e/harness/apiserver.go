@@ -13,6 +13,9 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	authenticationv1 "k8s.io/api/authentication/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
 // APIServer is one kube-apiserver. It keeps its address across restarts.
@@ -93,6 +96,26 @@ func (s *APIServer) AwaitReady(ctx context.Context) error {
 		return fmt.Errorf("%s is not ready: %w\n%s", s.Name, err, lastLines(s.Log(), 20))
 	}
 	return nil
+}
+
+// AllowTokenReviews does for the apiserver's cluster what the manual asks of those without SelfSubjectReview,
+// so that kproxy can name a token's user. On later versions it does nothing.
+func (s *APIServer) AllowTokenReviews(ctx context.Context) error {
+	if s.cp.Minor >= 28 {
+		return nil
+	}
+	root, err := SourceRoot()
+	if err != nil {
+		return err
+	}
+	if err := Run(s.Kubectl(ctx, s.cp.AdminToken, "apply", "--validate=false", "-f", filepath.Join(root, "deploy/rbac/token-review.yaml"))); err != nil {
+		return err
+	}
+	reviews := s.Clientset(s.cp.PKI.CA.User("kproxy:token-reviewer")).AuthenticationV1().TokenReviews()
+	return Await(ctx, func(ctx context.Context) error {
+		_, err := reviews.Create(ctx, &authenticationv1.TokenReview{Spec: authenticationv1.TokenReviewSpec{Token: s.cp.AdminToken.Token}}, metav1.CreateOptions{})
+		return err
+	})
 }
 
 // Running reports whether the process exists, frozen or not.

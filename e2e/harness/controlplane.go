@@ -130,6 +130,9 @@ func (cp *ControlPlane) start(ctx context.Context, o Options) (err error) {
 	if err := cp.Repair(ctx); err != nil {
 		return err
 	}
+	if err := cp.APIServers[0].AllowTokenReviews(ctx); err != nil {
+		return err
+	}
 	return cp.MakeAdmin(ctx, rbacv1.GroupKind, "kubeadm:cluster-admins")
 }
 
@@ -188,6 +191,17 @@ func (cp *ControlPlane) Repair(ctx context.Context) error {
 
 // Endpoint returns an Endpoint for any address that leads to this control plane.
 func (cp *ControlPlane) Endpoint(address string) Endpoint { return Endpoint{address, cp} }
+
+// VersionOf returns the version in which the apiservers serve an API that has been v1 since 1.stableSince.
+func (cp *ControlPlane) VersionOf(stableSince int) string {
+	if cp.Minor < stableSince {
+		return "v1beta1"
+	}
+	return "v1"
+}
+
+// StopsAbruptly reports whether an apiserver that gets SIGTERM may exit with responses unsent and requests unread.
+func (cp *ControlPlane) StopsAbruptly() bool { return cp.Minor < 19 }
 
 // EtcdLog returns all that etcd has logged.
 func (cp *ControlPlane) EtcdLog() string { return readLog(filepath.Join(cp.Dir, "etcd.log")) }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"crypto/tls"
+	"encoding/json"
 	"fmt"
 	"io"
 	"net"
@@ -12,6 +13,7 @@ import (
 	"os/exec"
 	"path/filepath"
 
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -111,6 +113,23 @@ func (e Endpoint) Kubectl(ctx context.Context, c Credential, args ...string) *ex
 	// With its own home, kubectl neither reads the user's preferences nor fills their cache.
 	cmd.Env = append(os.Environ(), "KUBECONFIG="+kubeconfig, "HOME="+e.cp.Dir)
 	return cmd
+}
+
+// Exchange sends object as JSON, and reads the answer into it. So one Go type can serve for two versions of an API.
+func (e Endpoint) Exchange(ctx context.Context, c Credential, method, path string, object runtime.Object) error {
+	body, err := json.Marshal(object)
+	if err != nil {
+		return err
+	}
+	result := e.Clientset(c).RESTClient().Verb(method).AbsPath(path).
+		SetHeader("Content-Type", "application/json").SetHeader("Accept", "application/json").Body(body).Do(ctx)
+	if err := result.Error(); err != nil {
+		return err
+	}
+	if body, err = result.Raw(); err != nil {
+		return err
+	}
+	return json.Unmarshal(body, object)
 }
 
 // Get returns the body of a 200, and an error for any other answer, or for none within Patience.

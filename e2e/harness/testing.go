@@ -144,6 +144,26 @@ func NeedMinor(t testing.TB, cp *ControlPlane, minor int, feature string) {
 	}
 }
 
+// HasWatchList reports whether s ends the snapshot at the start of a watch with a marker.
+func HasWatchList(t testing.TB, s *APIServer) bool {
+	t.Helper()
+	enabled, err := s.Metric(t.Context(), "kubernetes_feature_enabled", `name="WatchList"`)
+	Check(t, err)
+	return enabled > 0
+}
+
+// MovableFrom returns what the query of a quiet watch needs so that kproxy can move it: nothing if s has WatchList,
+// and otherwise "&resourceVersion=" and etcd's present revision.
+func MovableFrom(t testing.TB, s *APIServer) string {
+	t.Helper()
+	if HasWatchList(t, s) {
+		return ""
+	}
+	list, err := s.Clientset(s.cp.AdminToken).CoreV1().Namespaces().List(t.Context(), metav1.ListOptions{Limit: 1})
+	Check(t, err)
+	return "&resourceVersion=" + list.ResourceVersion
+}
+
 // Steer is Proxy.Steer for a test.
 func Steer(t testing.TB, p *Proxy, s *APIServer, open func()) {
 	t.Helper()

@@ -8,6 +8,7 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
+	"net/http"
 	"testing"
 
 	certificatesv1 "k8s.io/api/certificates/v1"
@@ -47,14 +48,10 @@ func TestNodeJoins(t *testing.T) {
 			Usages:     []certificatesv1.KeyUsage{certificatesv1.UsageDigitalSignature, certificatesv1.UsageClientAuth},
 		},
 	}
-	node := proxy.Clientset(harness.Credential{Token: "abcdef.0123456789abcdef"})
-	var created *certificatesv1.CertificateSigningRequest
-	harness.Eventually(t, func(ctx context.Context) error {
-		created, err = node.CertificatesV1().CertificateSigningRequests().Create(ctx, request, metav1.CreateOptions{})
-		return err
-	})
+	node, requests := harness.Credential{Token: "abcdef.0123456789abcdef"}, "/apis/certificates.k8s.io/"+cp.VersionOf(19)+"/certificatesigningrequests"
+	harness.Eventually(t, func(ctx context.Context) error { return proxy.Exchange(ctx, node, http.MethodPost, requests, request) })
 	// Automatic approval depends on this name.
-	if created.Spec.Username != "system:bootstrap:abcdef" {
-		t.Errorf("the request is from %q", created.Spec.Username)
+	if request.Spec.Username != "system:bootstrap:abcdef" {
+		t.Errorf("the request is from %q", request.Spec.Username)
 	}
 }

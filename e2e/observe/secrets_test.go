@@ -35,7 +35,8 @@ func TestNoSecretIsShownAnywhere(t *testing.T) {
 	}
 
 	watchNamespaces(t, proxy, cp.AdminToken, "watcher")
-	open, err := request(t.Context(), proxy.HTTPClient(cp.AdminToken), proxy.URL()+"/api/v1/pods?watch=1&labelSelector=a%3D"+password)
+	pods := "/api/v1/pods?watch=1&labelSelector=a%3D" + password + harness.MovableFrom(t, cp.APIServers[0])
+	open, err := request(t.Context(), proxy.HTTPClient(cp.AdminToken), proxy.URL()+pods)
 	harness.Check(t, err)
 	defer open.Body.Close()
 	exec := proxy.URL() + "/api/v1/namespaces/default/pods/none/exec?stdout=1&command=" + password

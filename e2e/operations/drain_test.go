@@ -34,9 +34,13 @@ func TestNobodyNoticesTheRestartOfADrainedAPIServer(t *testing.T) {
 
 	drain(b)
 	// The apiserver's own count shows that the watches have really left.
+	longRunning := "apiserver_longrunning_requests"
+	if cp.Minor < 23 {
+		longRunning = "apiserver_longrunning_gauge"
+	}
 	harness.Eventually(t, func(ctx context.Context) error {
-		n, err := b.Metric(ctx, "apiserver_longrunning_requests", `resource="configmaps"`, `scope="namespace"`)
-		if other, otherErr := a.Metric(ctx, "apiserver_longrunning_requests", `resource="configmaps"`, `scope="namespace"`); otherErr != nil || other < n+4 {
+		n, err := b.Metric(ctx, longRunning, `resource="configmaps"`, `scope="namespace"`)
+		if other, otherErr := a.Metric(ctx, longRunning, `resource="configmaps"`, `scope="namespace"`); otherErr != nil || other < n+4 {
 			return fmt.Errorf("%v watches on the drained apiserver and %v on the other: %w", n, other, otherErr)
 		}
 		return err

@@ -50,7 +50,7 @@ func TestOneCommandReachesAllReplicas(t *testing.T) {
 	var watch *http.Response
 	harness.Steer(t, there, drained, func() {
 		var err error
-		watch, err = there.HTTPClient(cp.Admin).Get(there.URL() + "/api/v1/namespaces?watch=1") //nolint:bodyclose // closed below
+		watch, err = there.HTTPClient(cp.Admin).Get(there.URL() + "/api/v1/namespaces?watch=1" + harness.MovableFrom(t, drained)) //nolint:bodyclose // closed below
 		check(t, err)
 	})
 	defer watch.Body.Close()
@@ -68,6 +68,9 @@ func TestOneCommandReachesAllReplicas(t *testing.T) {
 
 	var list admin.StreamList
 	check(t, json.Unmarshal([]byte(want("", "streams", "--kind", "watch", "-o", "json")), &list))
+	if len(list.Streams) != 1 {
+		t.Fatalf("want the one watch to have outlived the drain, got %+v", list.Streams)
+	}
 	want("Ended", "streams", "end", strconv.FormatUint(list.Streams[0].ID, 10))
 	_, err := io.Copy(io.Discard, watch.Body)
 	check(t, err)

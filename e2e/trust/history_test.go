@@ -39,6 +39,7 @@ func TestBackendOfAnotherCluster(t *testing.T) {
 	tokens := filepath.Join(t.TempDir(), "tokens.csv")
 	check(t, os.WriteFile(tokens, fmt.Appendf(nil, "%s,admin,admin,system:masters\n%s,banned,banned\n", cp.AdminToken.Token, cp.UserToken.Token), 0o600))
 	check(t, b.Restart(ctx, "--etcd-prefix=/other", "--token-auth-file="+tokens))
+	check(t, b.AllowTokenReviews(ctx))
 
 	ours, theirs := twinJournals(t, cp)
 
@@ -83,7 +84,10 @@ func TestBackendOfAnotherCluster(t *testing.T) {
 	a.Kill()
 	check(t, theirs.Put(ctx, "theirs"))
 	subtests := map[string]func(*testing.T){
-		"kproxy has no credential": func(t *testing.T) { wantExpiry(t, watches[blind], ours.Events()) },
+		"kproxy has no credential": func(t *testing.T) {
+			harness.NeedMinor(t, cp, 20, "telling clusters apart by the headers of priority and fairness")
+			wantExpiry(t, watches[blind], ours.Events())
+		},
 	}
 	for name, proxy := range knowing {
 		subtests[name] = func(t *testing.T) {

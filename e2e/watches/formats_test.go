@@ -67,7 +67,7 @@ func TestEveryKindOfWatchOutlivesItsAPIServer(t *testing.T) {
 	events := witness.MustJournal(t, cp, b.Endpoint, witness.Events)
 	custom := witness.MustJournal(t, cp, a.Endpoint, newCustomKind(t, cp))
 	p := newPanel(t, proxy, objects, events, custom)
-	watchList := hasWatchList(t, a)
+	watchList := harness.HasWatchList(t, a)
 
 	harness.Steer(t, proxy, a, func() {
 		for protocol, client := range map[string]*http.Client{"HTTP/2": proxy.HTTPClient(cp.Admin), "HTTP/1.1": proxy.HTTP1Client(cp.AdminToken)} {
@@ -117,7 +117,7 @@ func TestCBORWatchOutlivesItsAPIServer(t *testing.T) {
 		p.open("from a version", client, objects, objects.WatchPath(), witness.CBOR)
 		p.open("without a version", client, objects, objects.Path()+"?watch=true", witness.CBOR)
 		p.open("of Events", client, events, events.WatchPath(), witness.CBOR)
-		if hasWatchList(t, a) {
+		if harness.HasWatchList(t, a) {
 			p.open("streaming list", client, objects, objects.Path()+streamingList, witness.CBOR)
 		}
 		p.round("at first", b)

@@ -16,17 +16,9 @@ func TestMain(m *testing.M) { harness.Main(m, harness.Options{}) }
 
 var check = harness.Check
 
-// hasWatchList reports whether s ends the snapshot at the start of a watch with a marker.
-func hasWatchList(t *testing.T, s *harness.APIServer) bool {
-	t.Helper()
-	enabled, err := s.Metric(t.Context(), "kubernetes_feature_enabled", `name="WatchList"`)
-	check(t, err)
-	return enabled > 0
-}
-
 func needWatchList(t *testing.T, s *harness.APIServer) {
 	t.Helper()
-	if !hasWatchList(t, s) {
+	if !harness.HasWatchList(t, s) {
 		t.Skip("the apiserver has no WatchList")
 	}
 }

@@ -29,7 +29,7 @@ func TestPlainWatchLastsUntilItsUserLosesAccess(t *testing.T) {
 		watch = witness.Follow(events)
 		t.Cleanup(watch.Close)
 		check(t, watch.Expect(ctx, journal.Events()))
-		if !hasWatchList(t, a) {
+		if !harness.HasWatchList(t, a) {
 			// Here only a change proves that the snapshot is over.
 			check(t, journal.Put(ctx, "first"))
 			check(t, watch.Expect(ctx, journal.Events()))
@@ -50,7 +50,7 @@ func TestPlainWatchLastsUntilItsUserLosesAccess(t *testing.T) {
 func TestWithoutWatchListOnlyAnchoredWatchesAreResumed(t *testing.T) {
 	cp := harness.Shared(t)
 	ctx, a, b := t.Context(), cp.APIServers[0], cp.APIServers[1]
-	if hasWatchList(t, a) {
+	if harness.HasWatchList(t, a) {
 		restartAll(t, cp, "--feature-gates=WatchList=false")
 	}
 	proxy := harness.NewProxy(t, cp, harness.ProxyOptions{})
