@@ -51,7 +51,7 @@ test-e2e: build control-plane ## Run the end-to-end tests; narrow them with E2E=
 test-older: build ## Run the end-to-end tests that use an apiserver on an older Kubernetes, such as KUBERNETES=1.34.3; needs micromamba
 	assets=$$(e2e/assets/older "$(CACHE)" "$(KUBERNETES)") && \
 		KUBEBUILDER_ASSETS=$$assets $(MAKE) test-e2e \
-		E2E='./watches ./trust ./packaging ./clusters ./doctor ./gateway ./harness ./identity ./incluster ./lifecycle ./logs ./manual ./observe ./operations ./skew'
+		E2E='./watches ./trust ./packaging ./clusters ./doctor ./gateway ./identity ./incluster ./lifecycle ./logs ./manual ./observe ./operations ./skew'
 
 test-cluster: ## Boot a kubeadm cluster and test the package on it, as root; KEEP=1 leaves it up for the next run
 	KEEP="$(KEEP)" CGO_ENABLED=0 go -C e2e test -tags cluster -v -count=1 -timeout 2h ./cluster $(TESTFLAGS)

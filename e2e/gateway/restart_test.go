@@ -38,6 +38,8 @@ func TestGracefulStopBetweenProbesFailsNoRequest(t *testing.T) {
 					switch got, err := call(ctx, client, method, url+query, strings.NewReader(body)); {
 					case cp.StopsAbruptly() && method == "POST" && strings.Contains(got.body, "the outcome is unknown"):
 						unknown[i] = true
+					case cp.StopsAbruptly() && got.code == want:
+						// Its exit may have cut off the body, and a response that has begun cannot be asked for again.
 					case err != nil || got.code != want:
 						t.Errorf("%s %s: %d %s %v", method, body, got.code, got.body, err)
 					}

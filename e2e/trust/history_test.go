@@ -236,9 +236,18 @@ func TestRollingRestartAndEtcdPauseExpireNoWatch(t *testing.T) {
 	}
 	settle("first")
 
+	// An apiserver that stops abruptly would cut off the load's responses, so the load's kproxy leaves it first.
+	spareLoad := func(args ...string) {
+		t.Helper()
+		if cp.StopsAbruptly() {
+			check(t, harness.Run(proxies[0].Command(ctx, append(args, "--admin", proxies[0].AdminSocket)...)))
+		}
+	}
 	for _, s := range cp.APIServers {
+		spareLoad("drain", s.Address, "--wait")
 		check(t, s.Stop(ctx))
 		check(t, s.Start(ctx))
+		spareLoad("undrain", s.Address)
 		settle(s.Name)
 	}
 	check(t, cp.FreezeEtcd())
