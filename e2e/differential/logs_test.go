@@ -71,21 +71,19 @@ func FuzzLogs(f *testing.F) {
 		info, err := kube.Classify(http.MethodGet, targetAt(opened))
 		harness.Check(t, err)
 		request, _ := logs.ParseRequest(&info, targetAt(opened))
-		tracker, raw := logs.NewTracker(request), readLog(t, file, request.First(), entries[:opened])
-
-		var got []byte
-		if request.AddsStamps() && len(raw) > 0 {
-			stamping, opening := request.Compare(raw, readLog(t, file, request.Sample(), entries[:opened]))
-			if stamping != logs.Stamped {
-				// Only a log that begins in the middle of a line may be left as it is.
-				if !strings.HasPrefix(option, "since") {
-					t.Fatalf("%s: a kubelet's stamps are taken for %d: %q", option, stamping, raw)
+		plain := readLog(t, file, targetAt(opened), entries[:opened])
+		tracker, raw := logs.NewTracker(request), plain
+		if request.AddsStamps() && len(plain) > 0 {
+			raw = readLog(t, file, request.Stamped(), entries[:opened])
+			if verdict := request.Compare(logs.Opening{Plain: plain, Stamped: raw}, logEpoch); verdict != logs.Proved {
+				// Only a log that a since or a limit may have cut amid a line is left as it is.
+				if !strings.HasPrefix(option, "since") && !strings.HasPrefix(option, "limit") {
+					t.Fatalf("%s: a kubelet's stamps get the verdict %d: %q", option, verdict, raw)
 				}
 				return
 			}
-			got, raw = tracker.TakeOpening(got, opening), raw[len(opening.Raw):]
 		}
-		got, err = tracker.Take(got, raw[:random.IntN(len(raw)+1)])
+		got, err := tracker.Take(nil, raw[:random.IntN(len(raw)+1)])
 		harness.Check(t, err)
 		if !bytes.HasPrefix(want, got) {
 			t.Fatalf("%s: got %q, want the start of %q", option, got, want)

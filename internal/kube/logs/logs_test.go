@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/kproxy/kproxy/internal/kube"
 )
@@ -47,11 +48,9 @@ func TestOnlyAFollowedLogWithGoodOptionsIsTaken(t *testing.T) {
 func TestTargets(t *testing.T) {
 	r, own := following("container=c&tailLines=2&sinceSeconds=5&limitBytes=9&timestamps=false"), following("timestamps=1&limitBytes=9&sinceTime=T")
 	for got, want := range map[string]string{
-		r.First():          "follow=true&container=c&tailLines=2&sinceSeconds=5&timestamps=true",
-		r.Sample():         "container=c&sinceSeconds=5&timestamps=false&follow=false&limitBytes=49152&tailLines=2",
+		r.Stamped():        "follow=true&container=c&tailLines=2&sinceSeconds=5&timestamps=true",
 		r.Resume(Recent):   "follow=true&container=c&timestamps=true&tailLines=1000",
 		r.Resume(Previous): "follow=true&container=c&timestamps=true&previous=true",
-		own.First():        "follow=true&timestamps=1&limitBytes=9&sinceTime=T",
 		own.Resume(Whole):  "follow=true&sinceTime=T&timestamps=true",
 	} {
 		if got != path+want {
@@ -175,46 +174,54 @@ func TestALineOlderThanAllOfASinceSecondsStopsAResumedLog(t *testing.T) {
 	}
 }
 
-func TestASampleShowsWhoseTheStampsAre(t *testing.T) {
+func TestOnlyThePlainLogProvesWhoseTheStampsAre(t *testing.T) {
+	const past, near = "sinceTime=2029-12-31T23:59:00Z", "sinceTime=2030-01-01T00:00:01Z"
+	now := time.Date(2030, 1, 1, 0, 0, 9, 0, time.UTC)
+	long := strings.Repeat("x", maxCompared)
 	for name, c := range map[string]struct {
-		options, raw, sample string
-		want                 Stamping
-		plain                string
+		options, stamped, plain string
+		want                    Verdict
 	}{
-		"the kubelet's":             {"", "@1a\n@2b", "a\nbc\n", Stamped, "a\n"},
-		"both":                      {"", "@2@1a\n", "@1a\n", Stamped, "@1a\n"},
-		"both, and equal":           {"", "@1@1a\n", "@1a\n", Stamped, "@1a\n"},
-		"the log has grown":         {"tailLines=1", "@2@1a\n", "@3b\n", Stamped, ""},
-		"no sample":                 {"", "@1a\n", "", Stamped, ""},
-		"amid a line":               {"sinceSeconds=1", "a\n@1b@2c\n", "a\nbc\n", Stamped, "a\nbc\n"},
-		"the container's":           {"", "@1a\n", "@1a\n@2b\n", Ignored, ""},
-		"the container's, a tail":   {"tailLines=1", "@2b\n", "@1a\n@2b\n", Ignored, ""},
-		"the container's, a since":  {"sinceSeconds=1", "@1a\n@2b\n", "@2b\n", Unclear, ""},
-		"the container's, later":    {"", "a\n@1b\n", "a\n@1b\n", Ignored, ""},
-		"none":                      {"", "a\n", "a\n", Ignored, ""},
-		"the container's, amid one": {"sinceSeconds=1", "@1a\n@2b\n", "b\n@1a\n", Unclear, ""},
-		"perhaps misplaced":         {"sinceSeconds=1", "@1a@2b\n", "c\n", Unclear, ""},
-		"far from the since":        {"sinceSeconds=1", "@1a\n@3b@2c\n", "c\n", Stamped, ""},
-		"of another kind":           {"", "[1] a\n", "a\n", Unclear, ""},
+		"the kubelet's":               {"", "@1a\n@2b", "a\nbc\n", Proved},
+		"both":                        {"", "@2@1a\n", "@1a\n", Proved},
+		"both, and equal":             {"", "@1@1a\n", "@1a\n", Proved},
+		"an unfinished line":          {"", "@1a", "a", Proved},
+		"a long line":                 {"", "@1" + long, long, Proved},
+		"a part of a line":            {"", "@1a", "ab\n", Undecided},
+		"a stamp alone":               {"", "@1", "a\n", Undecided},
+		"nothing plain yet":           {"", "@1a\n", "", Undecided},
+		"nothing stamped yet":         {"", "", long, Undecided},
+		"the log has grown":           {"tailLines=1", "@2b\n@3c\n", "a\nb\nb\nc\n", Proved},
+		"its first line is to come":   {"tailLines=1", "@2b\n", "@1a\n", Undecided},
+		"it has grown by too much":    {"tailLines=1", "@2b\n", long, Unprovable},
+		"the container's":             {"", "@1a\n", "@1a\n@2b\n", Unprovable},
+		"the container's, a tail":     {"tailLines=1", "@2b\n", "@1a\n@2b\n", Unprovable},
+		"none":                        {"", "a\n", "a\n", Unprovable},
+		"of another kind":             {"", "[1] a\n", "a\n", Unprovable},
+		"a since":                     {"sinceSeconds=1", "@1a\n", "a\n", Proved},
+		"a since, and more is plain":  {"sinceSeconds=1", "@1a\n", "a\nb\n", Undecided},
+		"a since, well behind":        {"sinceSeconds=1", "@1a\n@2b\n", "a\nb\nc\n", Proved},
+		"a since amid a line":         {"sinceSeconds=1", "a\n@1b\n", "a\nb\n", Unprovable},
+		"a misplaced stamp":           {"sinceSeconds=1", "@1a\n@1b@1c\n", "a\nbc\n", Undecided},
+		"a moment that has passed":    {past, "@1a\n", "a\n", Proved},
+		"one that may not have":       {near, "@1a\n", "a\n", Unprovable},
+		"one that the log has passed": {near, "@1a\n@2b\n", "a\nb\n", Proved},
 	} {
 		r := following(c.options)
-		if got, opening := r.Compare(stamped(c.raw), stamped(c.sample)); got != c.want || !bytes.Equal(opening.Plain, stamped(c.plain)) {
-			t.Errorf("%s: got %d and %q", name, got, opening.Plain)
+		if got := r.Compare(Opening{Plain: stamped(c.plain), Stamped: stamped(c.stamped), MayBeginLater: true}, now); got != c.want {
+			t.Errorf("%s: got %d", name, got)
 		}
+	}
+	if r := following("tailLines=0"); r.Compare(Opening{Plain: []byte("a\nb\n"), Stamped: stamped("@2b\n")}, now) != Unprovable {
+		t.Error("a log that must not begin later does")
 	}
 }
 
-func TestTheStartOfASinceIsJudgedOnlyWithAllOfTheSample(t *testing.T) {
-	for _, c := range []struct {
-		options, raw, sample string
-		want                 bool
-	}{
-		{"sinceSeconds=1", "@1a\n", "a\nb\n", true}, {"sinceSeconds=1", "@1a\n@2b", "a\nb", false}, {"sinceSeconds=1", "@1a2", "a2", false},
-		{"sinceSeconds=1", "@1a\n", "b\nc\n", false}, {"", "@1a\n", "a\nb\n", false}, {"", "2030-", "a\n", true}, {"", "2030-", "2030-", false},
-	} {
-		if r := following(c.options); r.Undecided(stamped(c.raw), stamped(c.sample)) != c.want {
-			t.Errorf("%+v: got the opposite", c)
-		}
+func TestALogThatIsPassedAsItIsKeepsEveryByte(t *testing.T) {
+	tracker, raw := NewTracker(following("limitBytes=3")), stamped("@1a\n")
+	tracker.PassAsIs()
+	if got := takeInPieces(t, &tracker, raw, 1); !bytes.Equal(got, raw) || tracker.Anchored() {
+		t.Errorf("got %q", got)
 	}
 }
 
@@ -237,8 +244,8 @@ func FuzzResume(f *testing.F) {
 		if stamps && !bytes.Equal(got, raw[:at]) {
 			t.Fatalf("a client that asked for stamps got %q", got)
 		}
-		if _, opening := request.Compare(raw, want); !bytes.HasPrefix(want, opening.Plain) || !bytes.HasPrefix(raw, opening.Raw) {
-			t.Fatalf("the opening is %q", opening)
+		if request.Compare(Opening{Plain: raw, Stamped: raw, MayBeginLater: true}, time.Time{}) == Proved {
+			t.Fatal("a kubelet that ignores the option passes")
 		}
 		rest := raw[at:]
 		if tracker.Anchored() {

@@ -10,18 +10,13 @@ package logs
 import (
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/kproxy/kproxy/internal/kube"
 )
 
-const (
-	// recentLines is how far back the first try of a resume reads.
-	recentLines = 1000
-	// SampleSize bounds a sample. It is less than a stream's window, so a sample needs no credit.
-	SampleSize = 48 << 10
-	// sampleLines keeps a sample from missing the first line of a log that has been opened with a shorter tail.
-	sampleLines = 16
-)
+// recentLines is how far back the first try of a resume reads.
+const recentLines = 1000
 
 // Request is a client's request to follow a log.
 type Request struct {
@@ -30,7 +25,8 @@ type Request struct {
 	tail        int64 // -1 for none
 	// stamps means that the client has asked for them itself, and oneStream for stdout or stderr alone.
 	stamps, oneStream, previous bool
-	sinceTime, sinceSeconds     bool
+	sinceSeconds                bool
+	sinceTime                   time.Time // zero for none
 }
 
 // ParseRequest reports false for a request that should be relayed as it is.
@@ -42,7 +38,8 @@ func ParseRequest(info *kube.Request, target string) (r Request, ok bool) {
 	}
 	r.stamps, _ = kube.QueryBool(r.query, "timestamps")
 	r.previous, _ = kube.QueryBool(r.query, "previous")
-	_, r.sinceTime = kube.QueryValue(r.query, "sinceTime")
+	since, _ := kube.QueryValue(r.query, "sinceTime")
+	r.sinceTime, _ = time.Parse(time.RFC3339, since) // The apiserver refuses any other form.
 	_, r.sinceSeconds = kube.QueryValue(r.query, "sinceSeconds")
 	name, named := kube.QueryValue(r.query, "stream")
 	r.oneStream = named && name != "All"
@@ -64,31 +61,14 @@ func number(query, key string, least int64) (n int64, ok bool) {
 	return n, err == nil && n >= least
 }
 
-// AddsStamps reports whether First asks for stamps that the client has not asked for.
+// AddsStamps reports whether a position takes stamps that the client has not asked for.
 func (r *Request) AddsStamps() bool { return !r.stamps }
 
 func (r *Request) hasTail() bool  { return r.tail >= 0 }
-func (r *Request) hasSince() bool { return r.sinceTime || r.sinceSeconds }
+func (r *Request) hasSince() bool { return !r.sinceTime.IsZero() || r.sinceSeconds }
 
-// First is the target that opens the log. It has no limitBytes where that would count stamps which the client does not get.
-func (r *Request) First() string {
-	if r.stamps {
-		return r.path + "?" + r.query
-	}
-	return r.with("&timestamps=true", "timestamps", "limitBytes")
-}
-
-// Sample is the target for the start of the same log without stamps, and with an end.
-func (r *Request) Sample() string {
-	added := "&follow=false&limitBytes=" + strconv.Itoa(SampleSize)
-	switch {
-	case r.tail > 0 && r.hasSince():
-		added += "&tailLines=" + strconv.FormatInt(r.tail, 10) // It has to begin at the same line.
-	case r.hasTail():
-		added += "&tailLines=" + strconv.FormatInt(max(r.tail, sampleLines), 10)
-	}
-	return r.with(added, "follow", "limitBytes", "tailLines")
-}
+// Stamped is the client's target with stamps. It has no limitBytes, since that would count them.
+func (r *Request) Stamped() string { return r.with("&timestamps=true", "timestamps", "limitBytes") }
 
 func (r *Request) with(added string, without ...string) string {
 	return r.path + "?" + strings.TrimPrefix(kube.QueryWithout(r.query, without...)+added, "&")

@@ -28,16 +28,18 @@ type Tracker struct {
 	preceded bool
 
 	inBareLine, resumed, asIs bool
+	// untouched means that not even the limit is applied.
+	untouched bool
 }
 
-// NewTracker is for the answer to r.First.
+// NewTracker is for an answer with stamps, unless PassAsIs follows.
 func NewTracker(r Request) Tracker { return Tracker{request: r} }
 
 // Request returns what the Tracker was made for.
 func (t *Tracker) Request() *Request { return &t.request }
 
-// PassAsIs is for a log in which there is no stamp to remove. It has no position.
-func (t *Tracker) PassAsIs() { t.asIs = true }
+// PassAsIs is for the answer to the client's own request, without stamps. It has no position, and its kubelet applies any limit.
+func (t *Tracker) PassAsIs() { t.asIs, t.untouched = true, true }
 
 // Take appends to out what the client gets for raw, which is at most Overhang more. After an error the log cannot go on.
 func (t *Tracker) Take(out, raw []byte) ([]byte, error) {
@@ -96,18 +98,11 @@ func (t *Tracker) note(p piece) {
 
 // give applies the client's limitBytes.
 func (t *Tracker) give(out, p []byte) []byte {
-	if limit := t.request.limit; limit > 0 {
+	if limit := t.request.limit; limit > 0 && !t.untouched {
 		p = p[:min(int64(len(p)), limit-t.sent)]
 	}
 	t.sent += int64(len(p))
 	return append(out, p...)
-}
-
-// TakeOpening is Take for the first bytes, where a sample has shown what the client gets for them.
-func (t *Tracker) TakeOpening(out []byte, o Opening) []byte {
-	_, _ = t.Take(out, o.Raw) // Only a resumed log can fail.
-	t.sent = 0
-	return t.give(out, o.Plain)
 }
 
 // Taken counts the bytes that have come, stamps included.
@@ -115,6 +110,9 @@ func (t *Tracker) Taken() int64 { return t.taken }
 
 // Full reports whether the client has had all of its limitBytes.
 func (t *Tracker) Full() bool { return t.request.limit > 0 && t.sent == t.request.limit }
+
+// Cut reports whether it is Full, and the Tracker would drop whatever followed.
+func (t *Tracker) Cut() bool { return t.Full() && !t.untouched }
 
 // EndsInError reports whether the last line has neither a stamp nor a newline, as when a kubelet has failed after its 200.
 func (t *Tracker) EndsInError() bool { return t.inBareLine && t.lines.inText && !t.asIs }

@@ -19,11 +19,6 @@ func (x *exchange) Head(a *call.Attempt, status int, fields stream.Fields, end b
 	case status == http.StatusSwitchingProtocols && a.Backend.Unreachable():
 		// The tunnel would be closed before the client had its answer.
 		x.failed(a, stream.Cut, reason.BackendDead)
-	case status == http.StatusOK && x.log != nil && fields.Get("content-encoding") != "":
-		// No apiserver compresses a log. Something else has, so it is asked for again as the client wants it.
-		x.log = nil
-		x.dropOthersThan(a)
-		x.failed(a, stream.Unsent, reason.BadResponse)
 	case status < 400:
 		x.respond(a, status, fields, end)
 	case !x.upload.hasBody && x.call.TurnHomeward(&x.noteRefusal().Detour, a.Backend, status):
@@ -56,7 +51,7 @@ func (x *exchange) respond(a *call.Attempt, status int, fields stream.Fields, en
 		}
 		c.Front.SendHeaders(status, fields, false)
 		x.watch.Start(a, fields, end)
-	case x.log != nil && status == http.StatusOK:
+	case x.log != nil && status == http.StatusOK && fields.Get("content-encoding") == "":
 		x.log.Start(a, fields, end)
 	default:
 		x.phase = relaying

@@ -42,9 +42,6 @@ func (x *exchange) outline() call.Outline {
 	if x.watch != nil {
 		o.Target = x.watch.FirstTarget()
 	}
-	if x.log != nil {
-		o.Target = x.log.FirstTarget()
-	}
 	return o
 }
 

@@ -66,18 +66,15 @@ func NewLog(c *call.Call) *Log {
 	return l
 }
 
-// FirstTarget is the client's request, plus the timestamps that give the log a position.
-func (l *Log) FirstTarget() string { return l.tracker.Request().First() }
-
-// Start passes a's 200 on, and takes the call over.
+// Start passes on the 200 that a has got for the client's own request, and takes the call over.
 func (l *Log) Start(a *call.Attempt, fields stream.Fields, end bool) {
-	isLength := func(f stream.Field) bool { return f.Name == "content-length" }
-	l.feed.call.Front.SendHeaders(http.StatusOK, slices.DeleteFunc(slices.Clone(fields), isLength), false)
-	if end || !l.tracker.Request().AddsStamps() {
-		l.feed.start(a, end)
+	head := slices.DeleteFunc(slices.Clone(fields), func(f stream.Field) bool { return f.Name == "content-length" })
+	if !end && l.tracker.Request().AddsStamps() {
+		l.open(a, head)
 		return
 	}
-	l.feed.call.HandOver(&logOpening{log: l, call: l.feed.call, source: leg{Attempt: a, accepted: l.feed.call.Now()}})
+	l.feed.call.Front.SendHeaders(http.StatusOK, head, false)
+	l.feed.start(a, end)
 }
 
 // next sends the client its lines in one piece. As records of their own, each would cost a frame.
@@ -91,7 +88,7 @@ func (l *Log) next(buf []byte, _ bool) record {
 	out, err := l.tracker.Take(stream.GetBlock(size+logs.Overhang), buf[:size])
 	l.send(out)
 	switch {
-	case l.tracker.Full():
+	case l.tracker.Cut():
 		return record{kind: final, size: size}
 	case err != nil:
 		l.abandon()

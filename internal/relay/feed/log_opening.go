@@ -1,70 +1,65 @@
 package feed
 
 import (
-	"bytes"
 	"net/http"
+	"slices"
 
+	"github.com/kproxy/kproxy/internal/backend/cluster"
 	"github.com/kproxy/kproxy/internal/kube/logs"
 	"github.com/kproxy/kproxy/internal/observe/reason"
 	"github.com/kproxy/kproxy/internal/relay/call"
 	"github.com/kproxy/kproxy/internal/wire/stream"
 )
 
-// maxOpeningTries bounds the attempts at a sample, and again those at the client's own request.
+// maxOpeningTries bounds the attempts at the stamped log.
 const maxOpeningTries = 3
 
-// logOpening drives a log to which kproxy has added timestamps, until it is known what the kubelet has made of that.
-// It holds the first bytes back, without credit, while it fetches a sample of the log without them. It implements call.Driver.
+// logOpening drives a log that has been opened as its client asked. It opens it once more with stamps, and holds the first
+// bytes of both back, without credit. The stamped one becomes the source only if it is proved to be the same log.
+//
+// The client's 200 waits for the second. Either answer is then one that its request could have got. It implements call.Driver.
 type logOpening struct {
 	call.Passive
-	log    *Log
-	call   *call.Call
-	source leg
+	log            *Log
+	call           *call.Call
+	plain, stamped leg
+	// head is the client's, until it has been sent.
+	head stream.Fields
 
-	// search is nil before the log's first byte. It finds a backend for side, which may take until due.
+	// search opens the stamped log, and is nil once the head has been sent.
 	search *call.Search
-	side   *call.Attempt
-	due    call.Age
 	tries  int
-	sample stream.Buffer
-	// sampled means that there will be no more of the sample. reopening means that side is the client's own request instead.
-	sampled, reopening bool
-	// wasQuiet means that the log's first byte was written long after it was opened.
-	wasQuiet bool
+	// due ends the wait for the stamped log's head, and later that for the proof. It is 0 while both logs are empty.
+	due call.Age
 }
+
+func (l *Log) open(a *call.Attempt, head stream.Fields) {
+	c, now := l.feed.call, l.feed.call.Now()
+	o := &logOpening{log: l, call: c, plain: leg{Attempt: a}, head: head, search: c.NewSearch("", nil, now)}
+	o.search.Pace, o.due = call.Unpaced, now+o.patience()
+	c.HandOver(o)
+	o.Wake()
+}
+
+func (o *logOpening) patience() call.Age { return 2 * o.call.Up.Settings().Patience.SuspectAfter }
 
 // Wake implements call.Driver. It does whatever is due.
 func (o *logOpening) Wake() {
-	now, raw := o.call.Now(), o.source.held.Bytes()
-	if o.search == nil {
-		if len(raw) == 0 {
-			if o.source.ended != "" {
-				o.handOver()
-			}
-			return
-		}
-		o.search, o.wasQuiet = o.call.NewSearch("", nil, now), now-o.source.accepted > promptEnd
-		o.search.Pace, o.due = call.Unpaced, now+2*o.call.Up.Settings().Patience.SuspectAfter
-	}
-	switch inTime := now < o.due; {
-	case inTime && (!o.sampled || o.reopening) && o.tendSide(now):
-		o.call.WakeAt(o.due)
-	case o.reopening:
-		o.End(reason.NoBackend)
-	case inTime && o.source.ended == "" && o.log.tracker.Request().Undecided(raw, o.sample.Bytes()):
+	now := o.call.Now()
+	switch {
+	case o.search == nil:
+		o.compare(now)
+	case now < o.due && o.tendStamped(now):
 		o.call.WakeAt(o.due)
 	default:
-		o.decide(now)
+		o.passAsIs()
 	}
 }
 
-// tendSide sees to it that there is a side attempt on a backend that works, and reports false if there will be none.
-func (o *logOpening) tendSide(now call.Age) bool {
-	if a := o.side; a != nil && (a.Silent() || o.call.Trouble(call.Detour{}, a.Backend, a.Backend.Observed()) != "") {
-		o.dropSide()
-	}
+// tendStamped sees to it that the stamped log is being opened, and reports false if it will not be.
+func (o *logOpening) tendStamped(now call.Age) bool {
 	switch {
-	case o.side != nil:
+	case o.stamped.Attempt != nil:
 		return true
 	case o.tries == maxOpeningTries:
 		return false
@@ -73,88 +68,95 @@ func (o *logOpening) tendSide(now call.Age) bool {
 		return true
 	}
 	allowed, refusal := o.call.Renew(now)
-	if allowed {
-		target := o.log.tracker.Request().Sample()
-		if o.reopening {
-			target = o.call.Grant.Target
-		}
-		o.side, _ = o.search.Step(now, call.Detour{}, nil, call.Outline{Target: target, Length: -1})
+	if !allowed {
+		return !refusal.Refuses()
 	}
-	return !refusal.Refuses()
+	// On two backends, a log that is still empty would depend on both.
+	others := slices.DeleteFunc(slices.Clone(o.call.Up.Backends()), func(b *cluster.Backend) bool { return b == o.plain.Backend })
+	a, found := o.search.Step(now, call.Detour{Refusers: others}, nil, call.Outline{Target: o.log.tracker.Request().Stamped(), Length: -1})
+	o.stamped.Attempt = a
+	return found != call.Nothing
 }
 
-// dropSide follows an attempt that has failed.
-func (o *logOpening) dropSide() {
-	o.search.FailedAt(o.side.Backend)
-	o.side.Drop()
-	o.side = nil
+// retryStamped follows an attempt that has got no 200.
+func (o *logOpening) retryStamped() {
+	o.search.FailedAt(o.stamped.Backend)
+	o.stamped.Drop()
+	o.stamped = leg{}
 	o.tries++
-	o.sample.Release(o.call.Budget())
 }
 
-func (o *logOpening) decide(now call.Age) {
-	tracker, raw := &o.log.tracker, o.source.held.Bytes()
-	stamping, opening := tracker.Request().Compare(raw, o.sample.Bytes())
-	// A kubelet that fails after its 200 sends the error, with no newline, and ends.
-	failed := o.source.ended == reason.BackendEnded && !bytes.Contains(raw, []byte{'\n'})
-	switch {
-	case stamping == logs.Stamped:
-		o.log.send(tracker.TakeOpening(stream.GetBlock(len(opening.Raw)+logs.Overhang), opening))
-		o.source.held.Discard(o.call.Budget(), len(opening.Raw))
-		if tracker.Full() {
-			o.source.ended, o.source.spoilt = reason.BackendEnded, true
-		}
-		o.handOver()
-	case o.source.ended != "" && o.source.ended != reason.BackendEnded:
-		o.End(o.source.ended) // What it holds may be the start of a stamp.
-	case stamping == logs.Ignored || failed:
-		tracker.PassAsIs()
-		o.handOver()
-	case o.wasQuiet && tracker.Request().FillsTail(raw):
-		o.End(reason.BadResponse) // The same tail would now leave out lines.
-	default:
-		o.Release()
-		o.reopening, o.tries, o.due = true, 0, now+o.call.Up.Settings().Patience.DeadAfter
-		o.call.WakeAt(now)
+func (o *logOpening) compare(now call.Age) {
+	opening := logs.Opening{
+		Plain: o.plain.held.Bytes(), Stamped: o.stamped.held.Bytes(),
+		// A virtual kubelet may keep its 200 back until the first line, which the stamped log would then miss.
+		MayBeginLater: o.stamped.accepted-o.plain.Opened < o.call.Up.Settings().Patience.DeadAfter,
+	}
+	if o.due == 0 && len(opening.Plain)+len(opening.Stamped) > 0 {
+		o.due = now + o.patience()
+	}
+	switch verdict := o.log.tracker.Request().Compare(opening, o.call.Started.Add(now)); {
+	case verdict == logs.Proved:
+		o.handOver(&o.stamped)
+	case verdict == logs.Unprovable, o.plain.endedEmpty(), o.stamped.endedEmpty(),
+		o.plain.ended != "" && o.stamped.ended != "", o.due != 0 && now >= o.due:
+		o.passAsIs()
+	case o.due != 0:
+		o.call.WakeAt(o.due)
 	}
 }
 
-func (o *logOpening) handOver() {
-	source := o.source
-	o.source = leg{}
+func (l *leg) endedEmpty() bool { return l.ended != "" && l.held.Len() == 0 }
+
+func (o *logOpening) sendHead() {
+	if o.search != nil {
+		o.search.Stop()
+		o.call.Front.SendHeaders(http.StatusOK, o.head, false)
+		o.search, o.head, o.due = nil, nil, 0
+	}
+}
+
+func (o *logOpening) passAsIs() {
+	o.sendHead()
+	o.log.tracker.PassAsIs()
+	o.handOver(&o.plain)
+}
+
+func (o *logOpening) handOver(chosen *leg) {
+	source := *chosen
+	*chosen = leg{}
 	o.Release()
 	o.log.feed.startFrom(source)
 }
 
-// Head implements call.Driver. Only a side attempt has yet to get one.
-func (o *logOpening) Head(a *call.Attempt, status int, fields stream.Fields, end bool) {
+// Head implements call.Driver. Only the stamped log has yet to get one.
+func (o *logOpening) Head(_ *call.Attempt, status int, fields stream.Fields, end bool) {
 	switch {
 	case worthRetrying(status):
-		o.dropSide()
+		o.retryStamped()
 	case status != http.StatusOK || fields.Get("content-encoding") != "":
-		o.dropSide()
-		o.tries = maxOpeningTries
-	case o.reopening:
-		o.source, o.side = leg{Attempt: a}, nil
-		o.source.receive(0, end)
-		o.log.tracker.PassAsIs()
-		o.handOver()
+		o.passAsIs()
 		return
 	default:
-		o.sampled = end
+		o.stamped.accepted = o.call.Now()
+		o.stamped.receive(0, end)
+		o.sendHead()
 	}
 	o.Wake()
 }
 
+func (o *logOpening) legOf(a *call.Attempt) *leg {
+	if a == o.plain.Attempt {
+		return &o.plain
+	}
+	return &o.stamped
+}
+
 // Body implements call.Driver.
 func (o *logOpening) Body(a *call.Attempt, p []byte, end bool) {
-	if a == o.side {
-		o.sample.Append(o.call.Budget(), p[:min(len(p), logs.SampleSize-o.sample.Len())])
-		o.sampled = end || o.sample.Len() == logs.SampleSize
-	} else {
-		o.source.receive(len(p), end)
-		o.source.held.Append(o.call.Budget(), p)
-	}
+	l := o.legOf(a)
+	l.receive(len(p), end)
+	l.held.Append(o.call.Budget(), p)
 	o.Wake()
 }
 
@@ -163,17 +165,18 @@ func (o *logOpening) Trailers(a *call.Attempt, _ stream.Fields) { o.Body(a, nil,
 
 // Broke implements call.Driver.
 func (o *logOpening) Broke(a *call.Attempt, cause stream.Cause) {
-	switch {
-	case a != o.side && o.source.ended == "":
-		o.source.ended = call.ReasonFor(cause)
-	case a == o.side && !o.sampled:
-		o.dropSide()
+	switch l := o.legOf(a); {
+	case l == &o.stamped && o.search != nil:
+		o.retryStamped()
+	case l.ended == "":
+		l.ended = call.ReasonFor(cause)
 	}
 	o.Wake()
 }
 
 // End implements call.Driver.
 func (o *logOpening) End(why reason.Reason) bool {
+	o.sendHead()
 	o.call.Front.Reset()
 	o.call.Finish(why)
 	return true
@@ -182,18 +185,17 @@ func (o *logOpening) End(why reason.Reason) bool {
 // Release implements call.Driver.
 func (o *logOpening) Release() {
 	o.search.Stop()
-	o.side.Drop()
-	o.side = nil
-	o.sample.Release(o.call.Budget())
-	o.source.Dismiss()
-	o.source.release(o.call.Budget())
+	o.stamped.Drop()
+	o.stamped.release(o.call.Budget())
+	o.plain.Dismiss()
+	o.plain.release(o.call.Budget())
 }
 
 // Usage implements call.Driver.
 func (o *logOpening) Usage() call.Usage {
-	u := call.Usage{Held: o.source.held.Charged() + o.sample.Charged()}
-	if o.source.Attempt != nil {
-		u.Backend = o.source.Backend
+	u := call.Usage{Held: o.plain.held.Charged() + o.stamped.held.Charged()}
+	if o.plain.Attempt != nil {
+		u.Backend = o.plain.Backend
 	}
 	return u
 }

@@ -13,9 +13,6 @@ import (
 	"github.com/kproxy/kproxy/internal/kube"
 )
 
-// LogHeader numbers the openings of a pod's log, for Pod.Direct.
-const LogHeader = "Model-Log"
-
 // StampLayout is how a kubelet writes the time before a line.
 const StampLayout = "2006-01-02T15:04:05.000000000Z07:00 "
 
@@ -49,6 +46,7 @@ type opening struct {
 	run   *run
 	from  int
 	since time.Time
+	agent string
 }
 
 // AddPod starts a pod, in place of any with that name. Its kubelet writes stamps in layout, and none if that is empty.
@@ -90,10 +88,10 @@ func (p *Pod) Restart() {
 }
 
 // open returns the number of a new opening, or false if there is no such log.
-func (p *Pod) open(query url.Values) (number int, ok bool) {
+func (p *Pod) open(agent string, query url.Values) (number int, ok bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	o := opening{run: p.present}
+	o := opening{run: p.present, agent: agent}
 	if query.Get("previous") == "true" {
 		o.run = p.previous
 	}
@@ -157,10 +155,20 @@ func (r *reader) read() (text []byte, more <-chan struct{}) {
 	return text, r.pod.changed
 }
 
-// Direct returns what query would have brought so far, had it been sent in place of the request that got
-// the given LogHeader, and whether that is all.
-func (p *Pod) Direct(header http.Header, query url.Values) (text []byte, ended bool) {
-	number, _ := strconv.Atoi(header.Get(LogHeader))
+// Openings numbers the requests with that User-Agent that have opened the log so far.
+func (p *Pod) Openings(agent string) (numbers []int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for number, o := range p.openings {
+		if o.agent == agent {
+			numbers = append(numbers, number)
+		}
+	}
+	return numbers
+}
+
+// Direct returns what query would have brought so far, had it been sent in place of one of the Openings, and whether that is all.
+func (p *Pod) Direct(number int, query url.Values) (text []byte, ended bool) {
 	text, more := p.newReader(number, query).read()
 	return text, more == nil
 }
@@ -187,7 +195,7 @@ func (s *Server) serveLog(w http.ResponseWriter, r *http.Request, info *kube.Req
 		return
 	}
 	pod := found.(*Pod)
-	number, ok := pod.open(r.URL.Query())
+	number, ok := pod.open(r.UserAgent(), r.URL.Query())
 	if !ok {
 		refuse(w, http.StatusBadRequest, "previous terminated container not found")
 		return
@@ -196,7 +204,6 @@ func (s *Server) serveLog(w http.ResponseWriter, r *http.Request, info *kube.Req
 	defer cancel()
 	s.locked(func() { s.logEnds = append(s.logEnds, cancel) })
 	w.Header().Set("Content-Type", "text/plain")
-	w.Header().Set(LogHeader, strconv.Itoa(number))
 	for reader := pod.newReader(number, r.URL.Query()); ; {
 		text, more := reader.read()
 		if !writeLog(w, r.WithContext(ctx), text, b.Piece) || more == nil {

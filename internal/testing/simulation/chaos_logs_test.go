@@ -15,10 +15,9 @@ import (
 func (s *storm) followLogs(d *dice) {
 	const name = "talker"
 	pod, fickle, orderly := s.store.AddPod(name, realKubelet), d.oneIn(3), d.oneIn(3)
-	choices := []string{"", "", "timestamps=true", "tailLines=0", "tailLines=3", "limitBytes=900", "limitBytes=900&timestamps=true", "sinceSeconds=1&timestamps=true"}
-	if orderly {
-		// Where a since cuts through other lines, kproxy may open the log anew, and the oracle would not know at which moment.
-		choices = append(choices, "sinceSeconds=1", "sinceSeconds=2")
+	choices := []string{
+		"", "", "timestamps=true", "tailLines=0", "tailLines=3", "limitBytes=900", "limitBytes=900&timestamps=true", "sinceSeconds=1&timestamps=true",
+		"sinceSeconds=1", "sinceSeconds=2",
 	}
 	var mu sync.Mutex
 	var all []*follower

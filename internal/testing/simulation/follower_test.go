@@ -20,8 +20,9 @@ type follower struct {
 	pod    *modelapi.Pod
 	agent  string
 	query  url.Values
-	header http.Header
 	cancel context.CancelFunc
+	// openings came between its request and its 200. A direct stream could have begun at any of them.
+	openings []int
 	// reading is held to pause the reader.
 	reading chan struct{}
 
@@ -37,6 +38,7 @@ func (w *world) follow(caller ask, name string, pod *modelapi.Pod, options strin
 	f = &follower{world: w, pod: pod, cancel: cancel, reading: make(chan struct{}, 1), agent: fmt.Sprint(caller.program, name, "?", options)}
 	f.query, _ = url.ParseQuery("follow=true&" + options)
 	caller.program = f.agent
+	earlier := len(pod.Openings(f.agent))
 	resp, err := w.send(ctx, &caller, http.MethodGet, podsPath+"/"+name+"/log?"+f.query.Encode(), "") //nolint:bodyclose // the context closes it
 	if err != nil {
 		cancel()
@@ -46,7 +48,7 @@ func (w *world) follow(caller ask, name string, pod *modelapi.Pod, options strin
 		cancel()
 		return nil, resp.StatusCode
 	}
-	f.header = resp.Header
+	f.openings = pod.Openings(f.agent)[earlier:]
 	go f.read(ctx, resp.Body)
 	return f, http.StatusOK
 }
@@ -94,10 +96,20 @@ const (
 )
 
 // fate is the oracle.
-func (f *follower) fate() (fate, string) {
+func (f *follower) fate() (best fate, detail string) {
+	best = wrong
+	for _, opening := range f.openings {
+		if got, why := f.fateFrom(opening); best == wrong || best == lagging && got != wrong {
+			best, detail = got, why
+		}
+	}
+	return best, detail
+}
+
+func (f *follower) fateFrom(opening int) (fate, string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	want, ended := f.pod.Direct(f.header, f.query)
+	want, ended := f.pod.Direct(opening, f.query)
 	same := 0
 	for same < min(len(want), len(f.body)) && want[same] == f.body[same] {
 		same++

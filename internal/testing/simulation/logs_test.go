@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/http"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -178,7 +179,9 @@ func TestALogThatCannotBeProvedFailsVisiblyOrStays(t *testing.T) {
 		"stamps ignored, and half a one": {ignoresStamps, "", func(w *talker) { w.write("2000-") }, nothing, lines, reset},
 		"short stamps":                   {shortStamps, "", lines, (*talker).awkward, lines, caughtUp},
 		"foreign stamps":                 {foreignStamps, "", lines, (*talker).awkward, lines, reset},
-		"a since amid pieces":            {realKubelet, "sinceTime=2000-01-01T00:00:01Z", (*talker).straddle, lines, lines, caughtUp},
+		"a since amid pieces":            {realKubelet, "sinceTime=2000-01-01T00:00:01Z", (*talker).straddle, lines, lines, reset},
+		"a since that is to come":        {realKubelet, "sinceTime=2000-01-01T00:00:09Z", lines, (*talker).straddleLive, lines, reset},
+		"a since that has come since":    {realKubelet, "sinceTime=2000-01-01T00:00:09Z", lines, func(w *talker) { w.Sleep(time.Minute); w.say(2) }, lines, caughtUp},
 	} {
 		for _, how := range []string{"killed", "drained"} {
 			t.Run(name+"/"+how, func(t *testing.T) {
@@ -228,6 +231,18 @@ func (w *talker) straddle() {
 	w.pod.Write(
 		modelapi.Entry{At: edge.Add(-2), Text: "dropped "}, modelapi.Entry{At: edge, Text: "bare\n"}, modelapi.Entry{At: edge.Add(1), Text: "begun "},
 		modelapi.Entry{At: edge.Add(-1), Stderr: true, Text: "dropped\n"}, modelapi.Entry{At: edge.Add(2), Text: "and stamped again\n"},
+	)
+}
+
+// straddleLive does that around the ninth second, and only after a first line has been passed on.
+func (w *talker) straddleLive() {
+	edge := time.Date(2000, 1, 1, 0, 0, 9, 0, time.UTC)
+	w.Sleep(time.Until(edge))
+	w.say(1)
+	w.Sleep(soon)
+	w.pod.Write(
+		modelapi.Entry{At: time.Now(), Text: "begun "},
+		modelapi.Entry{At: edge.Add(-1), Stderr: true, Text: "dropped\n"}, modelapi.Entry{At: time.Now(), Text: "and stamped again\n"},
 	)
 }
 
@@ -439,12 +454,56 @@ func TestALogIsLeftAloneWhereItCannotBeFed(t *testing.T) {
 	})
 }
 
-func TestALogBeginsAlthoughItsSampleFails(t *testing.T) {
+func TestAQuietLogNeedsNoFurtherRequestAtItsFirstLine(t *testing.T) {
+	for layout, resumable := range map[string]bool{realKubelet: true, ignoresStamps: false} {
+		t.Run(fmt.Sprint("resumable: ", resumable), func(t *testing.T) {
+			withPod(t, layout, func(w *talker) {
+				f := w.logs("tailLines=0")
+				w.Sleep(time.Hour)
+				for _, n := range w.nodes {
+					n.intercept(answer(http.StatusUnauthorized))
+				}
+				w.write(containerStamp + "a\n")
+				if f.want(caughtUp); f.stream().Resumable != resumable {
+					w.Errorf("with stamps like %q, the stream is %+v", layout, f.stream())
+				}
+			})
+		})
+	}
+}
+
+func TestALogIsPassedOnAsItIsIfItsSecondRequestFails(t *testing.T) {
+	for name, handler := range map[string]http.HandlerFunc{"429": answer(http.StatusTooManyRequests), "403": answer(http.StatusForbidden), "nothing": neverAnswer} {
+		t.Run(name, func(t *testing.T) {
+			withPod(t, ignoresStamps, func(w *talker) {
+				w.write(containerStamp + "a\n")
+				for _, n := range w.nodes {
+					divert(n, func(r *http.Request) bool { return strings.HasSuffix(r.URL.Path, "/log") && w.logRequests() > 1 }, handler)
+				}
+				f := w.logs("")
+				w.Sleep(2 * time.Second)
+				w.write(containerStamp + "b\n")
+				f.want(caughtUp)
+			})
+		})
+	}
+}
+
+func TestTheTailOfABusyLogCanMoveAlthoughItsBackendIsSlow(t *testing.T) {
 	withPod(t, realKubelet, func(w *talker) {
-		f := w.logs("")
-		w.changeAll(func(b *modelapi.Behavior) { b.NoEtcd = true })
-		w.say(2)
-		w.Sleep(2*time.Second + soon)
+		w.changeAll(func(b *modelapi.Behavior) { b.Delay = 500 * time.Millisecond })
+		var talking sync.WaitGroup
+		talking.Go(func() {
+			for i := range 300 {
+				w.pod.Write(modelapi.Entry{At: time.Now(), Text: fmt.Sprintln("busy", i)})
+				time.Sleep(10 * time.Millisecond)
+			}
+		})
+		f := w.logs("tailLines=10")
+		talking.Wait()
+		f.node().Kill()
+		w.say(1)
+		w.Sleep(logMove)
 		f.want(caughtUp)
 	})
 }
