@@ -47,6 +47,8 @@ func (o *logOpening) patience() call.Age { return 2 * o.call.Up.Settings().Patie
 func (o *logOpening) Wake() {
 	now := o.call.Now()
 	switch {
+	case o.plain.ended == reason.BackendEnded && o.log.tracker.Request().Satisfied(o.plain.held.Len()):
+		o.passAsIs() // It is whole, and so will never have to move.
 	case o.search == nil:
 		o.compare(now)
 	case now < o.due && o.tendStamped(now):

@@ -489,6 +489,17 @@ func TestALogIsPassedOnAsItIsIfItsSecondRequestFails(t *testing.T) {
 	}
 }
 
+func TestALogThatHasReachedItsLimitWaitsForNoProof(t *testing.T) {
+	for _, options := range []string{"limitBytes=3", "limitBytes=10&sinceSeconds=60"} {
+		t.Run(options, func(t *testing.T) {
+			withPod(t, realKubelet, func(w *talker) {
+				w.say(5)
+				w.logs(options).want(whole)
+			})
+		})
+	}
+}
+
 func TestTheTailOfABusyLogCanMoveAlthoughItsBackendIsSlow(t *testing.T) {
 	withPod(t, realKubelet, func(w *talker) {
 		w.changeAll(func(b *modelapi.Behavior) { b.Delay = 500 * time.Millisecond })
