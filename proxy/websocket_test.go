@@ -116,6 +116,20 @@ func TestOtherUpgradesAreLeftToTheBackend(t *testing.T) {
 	})
 }
 
+func TestAnExtensionsOwnSubprotocolIsLeftToIt(t *testing.T) {
+	run(t, func(r *rig) {
+		serveWatches(r, "")
+		r.Start()
+		seen := func(status int, lines ...string) string {
+			return dialWire(r, caller{}).send(webSocket(widgets+"?watch=1", lines...)).wantHead(status).Get("X-Seen")
+		}
+		equal(r, "its own", seen(http.StatusTeapot, "Sec-WebSocket-Protocol: feed.example.com"), "|feed.example.com")
+		equal(r, "beside a token", seen(http.StatusTeapot, offering("bob")), "|"+strings.TrimPrefix(offering("bob"), "Sec-WebSocket-Protocol: "))
+		equal(r, "none", seen(http.StatusSwitchingProtocols), "|")
+		equal(r, "a console's", seen(http.StatusSwitchingProtocols, strings.Replace(offering("bob"), "chat", "base64.binary.k8s.io", 1)), "bob|")
+	})
+}
+
 func TestOfTwoTokensOnlyTheOneThatCountsGoesOn(t *testing.T) {
 	run(t, func(r *rig) {
 		serveWatches(r, "")

@@ -54,6 +54,13 @@ func BuiltIn(group string) bool {
 	return false
 }
 
+// MayBeOwnProtocol reports whether a WebSocket subprotocol could mean something to the server of a watch on the API.
+// An apiserver confirms any and ignores it, so browsers, which must offer one beside a token, borrow those of exec.
+func (a API) MayBeOwnProtocol(name string) bool {
+	borrowed := strings.HasSuffix(name, "binary.k8s.io") || strings.HasSuffix(name, "channel.k8s.io")
+	return name != "" && !borrowed && !BuiltIn(a.Group)
+}
+
 // DescribesProcess reports whether the answer is about one apiserver process, and not about the cluster.
 func (r *Request) DescribesProcess() bool {
 	if r.IsResource {

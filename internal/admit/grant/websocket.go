@@ -11,6 +11,7 @@ import (
 
 // EndWebSocket has attempts go without the request's handshake, and with a subprotocol's token in Authorization.
 // It changes nothing, and reports false, unless an apiserver would accept the handshake and read the same token there.
+// The same holds for a subprotocol that an extension server may speak.
 func (g *Grant) EndWebSocket() (_ ws.Handshake, ok bool) {
 	fields := g.profile.fields
 	token, hasToken := identity.SubprotocolToken(fields)
@@ -20,7 +21,7 @@ func (g *Grant) EndWebSocket() (_ ws.Handshake, ok bool) {
 	handshake, ok := ws.ReadHandshake(fields)
 	// The apiserver does not take a request with a malformed token for an anonymous one.
 	malformed := !hasToken && slices.ContainsFunc(fields, offersToken)
-	g.endsSocket = ok && !malformed && identity.Reviewable(token)
+	g.endsSocket = ok && !malformed && identity.Reviewable(token) && !g.API().MayBeOwnProtocol(handshake.Protocol)
 	return handshake, g.endsSocket
 }
 

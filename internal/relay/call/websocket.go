@@ -10,8 +10,8 @@ import (
 )
 
 // endWebSocket makes an ordinary watch of a request to upgrade, behind a front that speaks WebSocket to the client.
-// It reports false for any other upgrade, and for a handshake that an apiserver would refuse. That goes to a backend
-// as it came, so that the client gets the apiserver's own refusal, after its own authentication and authorisation.
+// It reports false for any other upgrade, for an extension's own subprotocol, and for a handshake that an apiserver would refuse.
+// Those go to a backend as they came, so that the client gets the server's own answer, after its own authentication and authorisation.
 func (c *Call) endWebSocket(info *kube.Request) bool {
 	if !info.IsWatch() || c.Grant.Method != http.MethodGet {
 		return false
