@@ -148,6 +148,35 @@ func TestSuccessorRemembersWhatAnAbsentBackendServed(t *testing.T) {
 	})
 }
 
+func TestAfterARestartNoObjectIsMissingThatAnAbsentBackendMayServe(t *testing.T) {
+	for name, fault := range map[string]func(*proxytest.Host){"killed": (*proxytest.Host).Kill, "black hole": (*proxytest.Host).BlackHole} {
+		runCase(t, name, func(r *rig) {
+			old, upgraded := startSkewed(r)
+			r.Must(r.Server.Shutdown(r.Context()))
+			fault(upgraded.Host)
+			r.Start()
+			r.Sleep(10 * time.Second)
+			client := r.Client()
+			wantPassedOn := func(target, body string) {
+				get := client.Get(target)
+				old.WantRequest().Respond(404, body)
+				get.WantStatus(404)
+			}
+			get := client.Get(jobs + "/x")
+			old.WantRequest().Respond(404, noGroup)
+			get.WantRefusal(503, upgraded.Address).WantHeader("retry-after", "1")
+
+			wantPassedOn(pods+"/x", noObject)
+			wantPassedOn(pods+"/x", noResource)
+			wantPassedOn(jobs, noGroup)
+			wantPassedOn("/apis/batch/v1", noGroup)
+			wantPassedOn("/apis/example.org/v1/things/x", noGroup)
+			r.Sleep(2 * time.Minute)
+			wantPassedOn(jobs+"/x", noGroup)
+		})
+	}
+}
+
 func TestWithoutDiscoveryANotServedAnswerIsTriedElsewhere(t *testing.T) {
 	protobuf := "k8s\x00\x1a\x30the server could not find the requested resource\x22\x08NotFound"
 	for name, body := range map[string]string{"group": noGroup, "resource": noResource, "protobuf": protobuf} {

@@ -81,7 +81,7 @@ var bugs = []bug{
 	{
 		promise: 7, effect: "One backend's 404 for an API that another serves reaches the client",
 		file:  "internal/relay/exchange/refusals.go",
-		sound: "if !served && (!x.upload.replayable || !c.MayFind(r.Detour, healthcheck.Unready)) {", broken: "if served || !c.MayFind(r.Detour, healthcheck.Unready) {",
+		sound: "if !served && x.unmetServer() == nil && (!x.upload.replayable || !c.MayFind(r.Detour, healthcheck.Unready)) {", broken: "if served || !c.MayFind(r.Detour, healthcheck.Unready) {",
 		complaint: "promise 7: a job that exists was not found",
 	},
 }

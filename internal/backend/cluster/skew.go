@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -18,10 +19,26 @@ const (
 	// undiscoveredMemory is how long the APIs of a backend that discovery has dropped are remembered.
 	// An apiserver takes itself off the list for every restart.
 	undiscoveredMemory = 5 * time.Minute
+	// unmetSpan is how long after kproxy's start a client may still act on the discovery of a backend that kproxy has
+	// not met. The garbage collector reads discovery every 30 s.
+	unmetSpan = 2 * time.Minute
 )
 
 // RereadDiscovery has the catalog brought up to date soon. It does not block.
 func (c *Cluster) RereadDiscovery() { c.demands.Do(c.reading.Ask) }
+
+// Unmet returns a listed backend, other than refusers, that clients may have learnt APIs from and kproxy has not, or nil.
+func (c *Cluster) Unmet(refusers []*Backend) *Backend {
+	if time.Since(c.started) >= unmetSpan {
+		return nil
+	}
+	for _, b := range *c.listed.Load() {
+		if v := b.view.Load(); v.joined.IsZero() && !v.foreign && !b.Serves.Discovered() && !slices.Contains(refusers, b) {
+			return b
+		}
+	}
+	return nil
+}
 
 // readDiscovery reads that of all live backends together, so that a new custom resource does not look like skew.
 // A cluster that rests is left alone, until a probe finds it in use.

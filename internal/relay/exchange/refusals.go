@@ -108,9 +108,20 @@ func (x *exchange) passOver(b *cluster.Backend) bool {
 	if served || c.Extension {
 		c.Up.RereadDiscovery()
 	}
-	if !served && (!x.upload.replayable || !c.MayFind(r.Detour, healthcheck.Unready)) {
+	if !served && x.unmetServer() == nil && (!x.upload.replayable || !c.MayFind(r.Detour, healthcheck.Unready)) {
 		return false
 	}
 	c.Up.Meter.Rerouted(reason.APINotServed)
 	return true
+}
+
+// unmetServer returns a backend that may serve the request's API, for all that kproxy knows just after its start, or nil.
+// That is only a guess, so it is kept to where a 404 does harm: the GET of one object, which then seems deleted.
+// Only built-in APIs differ between apiservers.
+func (x *exchange) unmetServer() *cluster.Backend {
+	c, info := x.call, x.call.Grant.Request()
+	if !getsOneObject(&info) || info.Subresource != "" || c.Extension || len(c.Up.Servers(info.API(), nil)) > 0 {
+		return nil
+	}
+	return c.Up.Unmet(x.refusals.Refusers)
 }

@@ -120,6 +120,11 @@ func (x *exchange) considerObstacle(now call.Age) {
 		return
 	}
 	if d.Refusers != nil && len(c.Up.Servers(c.Grant.API(), d.Refusers)) == 0 {
+		if b := x.unmetServer(); b != nil {
+			problem := fmt.Sprintf("no apiserver in use serves %.200s, but %s may, and kproxy has not reached it since its own start", c.Grant.API(), b.Address)
+			x.refuseForNoBackend(cluster.Obstacle{Reason: reason.APIAbsent, Problem: problem})
+			return
+		}
 		// The backend that was still to be asked has gone, and nothing says that it served the API.
 		x.refusals.Refusers, x.refusals.takesNotFound = nil, true
 		c.WakeAt(now)
