@@ -58,13 +58,7 @@ type Search struct {
 	tried  []*cluster.Backend // in this round
 	rounds int
 	queued place
-}
-
-// place is a turn in the queue at a backend's gate.
-type place struct {
-	turn  *source.Turn
-	at    *cluster.Backend
-	since Age
+	waited time.Duration // in queues that it has left
 }
 
 // NewSearch begins a search that is paced AsResend. Stop must follow.
@@ -93,12 +87,12 @@ func (s *Search) Forgive() { s.tried = nil }
 
 // Postpone leaves any queue, and allows no attempt before until.
 func (s *Search) Postpone(until Age) {
-	s.queued.turn.Leave()
-	s.queued, s.NotBefore = place{}, until
+	if s.Queued() {
+		s.queued.turn.Leave()
+		s.dequeue(s.call.Now())
+	}
+	s.NotBefore = until
 }
-
-// Queued reports whether the search waits at a gate. Its clock stands still meanwhile.
-func (s *Search) Queued() bool { return s.queued.turn != nil }
 
 // RefuseIfSwamped ends a backlogged request whose connection has been sent away, if a flood of others waits behind it.
 // The apiserver would not have taken it either, since it takes no request after its GOAWAY.
@@ -114,11 +108,6 @@ func (s *Search) RefuseIfSwamped() (refused bool) {
 		Problem: "too many requests without a good credential are waiting; authenticate, or send fewer at once",
 	})
 	return true
-}
-
-// Overdue reports whether the search has gone on for limit.
-func (s *Search) Overdue(now Age, limit time.Duration) bool {
-	return !s.Queued() && now >= s.Began+limit
 }
 
 // Found is how one step of a search went.
@@ -165,6 +154,7 @@ func (s *Search) Step(now Age, d Detour, expired []*cluster.Backend, o Outline) 
 		c.WakeAt(now + c.Up.Backoff(s.rounds))
 		return nil, Later
 	}
+	s.hurryIfLate(b, turn)
 	return a, Opened
 }
 
@@ -178,7 +168,7 @@ func (s *Search) takeTurn(now Age, want *cluster.Want) (*cluster.Backend, *sourc
 	if usable && !q.turn.Granted() {
 		return nil, nil, Later
 	}
-	s.queued = place{}
+	s.dequeue(now)
 	s.Began += now - q.since
 	if !usable {
 		q.turn.Leave()

@@ -42,12 +42,14 @@ type Upstream struct {
 	removed     atomic.Bool
 	ends        *rate.Limiter
 	secondTries *rate.Limiter
+	queueLog    rate.Sometimes
 	teaching    sync.Mutex // keeps an older discovery from overtaking a newer
 }
 
 // NewUpstream starts a cluster with no backends. SetRules must come before any backend or request.
 func (r *Relay) NewUpstream(o cluster.Options, s *cluster.Settings) *Upstream {
 	up := &Upstream{relay: r, EndedLog: rate.Sometimes{Interval: 10 * time.Second}, ends: rate.NewLimiter(endsPerSecond, endsPerSecond/8)}
+	up.queueLog.Interval = 10 * time.Second
 	up.secondTries = rate.NewLimiter(secondTriesPerSecond, secondTriesBurst)
 	o.OnJoin = func() { up.Refresher.BackendJoined() }
 	o.OnReplaced = func() {

@@ -206,14 +206,15 @@ func (f *feed) stepWithSource(now call.Age) event {
 	} else {
 		s.Postpone(s.NotBefore)
 	}
-	if stale && !s.Queued() {
-		f.call.WakeAt(s.Began + limit)
+	if stale {
+		f.call.WakeAt(s.Due(limit))
 	}
 	return e
 }
 
 func (f *feed) endInTurn(now call.Age, why reason.Reason) event {
 	m := f.move
+	m.search.Stop() // A place that it got now would be lost to the others.
 	if m.endAt == 0 {
 		m.endAt = now + f.call.Up.ReserveEnd()
 	}
@@ -233,9 +234,7 @@ func (f *feed) stepSeeking(now call.Age) event {
 		return event{givenUp, reason.NoBackend}
 	}
 	e := f.openTrial(now)
-	if !s.Queued() {
-		f.call.WakeAt(s.Began + limit)
-	}
+	f.call.WakeAt(s.Due(limit))
 	return e
 }
 

@@ -6,12 +6,14 @@ import (
 	"io"
 	"net/http"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/kproxy/kproxy/internal/kube/watch"
 	"github.com/kproxy/kproxy/internal/testing/modelapi"
+	"github.com/kproxy/kproxy/internal/testing/proxytest"
 	"github.com/kproxy/kproxy/internal/testing/watchtest"
 )
 
@@ -54,6 +56,47 @@ func TestMovesArePacedAndTheQueueIsNoTimeout(t *testing.T) {
 		})
 		if peak := to.model().PeakWaiting(); peak != 16 {
 			w.Errorf("%d moves awaited their headers at once, want 16", peak)
+		}
+	})
+}
+
+func TestALongQueueForASlowBackendIsHurried(t *testing.T) {
+	started(t, 2, func(w *world) {
+		all := w.crowd(1200, ask{})
+		w.nodes[1].change(func(b *modelapi.Behavior) { b.Delay = 2 * time.Second })
+		w.nodes[0].Kill()
+		w.put("a")
+		w.Sleep(14 * time.Second)
+		for _, c := range all {
+			c.wantAll(0)
+		}
+		if lines := w.Logged("have queued"); lines != 1 {
+			w.Errorf("the log has %d lines about the queue", lines)
+		}
+	})
+}
+
+// A gate serves new connections first, so enough of them keep one that has been served at the back for good.
+func TestAWatchWhoseTurnNeverComesEnds(t *testing.T) {
+	started(t, 2, func(w *world) {
+		w.nodes[1].SetDrained(true)
+		all := w.crowd(200, ask{})
+		w.nodes[1].SetDrained(false)
+		var seen sync.Map
+		w.nodes[1].intercept(func(rw http.ResponseWriter, r *http.Request) {
+			if _, resumes := seen.LoadOrStore(r.UserAgent(), true); resumes || !strings.HasPrefix(r.UserAgent(), "newcomer") {
+				neverAnswer(rw, r)
+			}
+			rw.Header().Set("Content-Type", "application/json")
+			_ = http.NewResponseController(rw).Flush()
+		})
+		w.nodes[0].Kill()
+		for began := time.Now(); time.Since(began) < 31*time.Second; w.Sleep(55 * time.Millisecond) {
+			c := w.open(ask{program: "newcomer", query: w.fromNow(), bearer: true, client: w.newClient(proxytest.Caller{Cleartext: true}, h2)})
+			c.unchecked = true
+		}
+		for _, c := range all {
+			c.wantEnd(0, 0, 0)
 		}
 	})
 }
