@@ -3,7 +3,6 @@ package call
 import (
 	"context"
 	"net/http"
-	"net/url"
 	"slices"
 	"time"
 
@@ -119,12 +118,7 @@ func (c *Call) Compare(b *cluster.Backend) {
 	if c.shunned() == b || !info.IsResource || c.Extension {
 		return
 	}
-	// The right to a Lease is often for one name. Any other object is better left unread.
-	name := "kproxy-probe"
-	if info.IsLease() && info.Name != "" {
-		name = info.Name
-	}
-	target := info.CollectionPath() + "/" + url.PathEscape(name)
+	target := questionTarget(&info)
 	ask := func(ctx context.Context, b *cluster.Backend, _ uint64) freshness.Answer {
 		return c.Up.Refresher.Get(ctx, c, b, target)
 	}

@@ -16,10 +16,6 @@ import (
 const (
 	// compareAfter is how long a request waits before its backend is asked a question in its caller's name.
 	compareAfter = time.Second
-	// A write on a backend that is shown to be at fault is given up after stuckAfter. A leader has ten seconds to renew its
-	// Lease, and the apiserver would take longer than that to give up by itself. leaseStuckAfter leaves time for several tries.
-	stuckAfter      = 4 * time.Second
-	leaseStuckAfter = 2 * time.Second
 	// mostSlowAttempts bounds those of a GET that stays slow. While an etcd member is frozen, any one may hang.
 	mostSlowAttempts = 8
 	// Each hedge gets hedgeStep longer than the one before, so that a peer that is merely slow gets to answer.
@@ -94,33 +90,9 @@ func (x *exchange) followSlowAttempt(now call.Age) {
 		c.Suspect(a.Backend)
 		c.Compare(a.Backend)
 		c.WakeAt(now)
-	case c.Repeatable:
-	case x.isLeaseLeftHanging(a):
-		x.refuseAsUnknown(a.Backend, stream.Silent, reason.BackendSlow)
-	case waited < leaseStuckAfter:
-		c.WakeAt(min(a.Opened+leaseStuckAfter, now+stuckPoll))
-	case x.isStuck(a, now):
-		x.refuseAsUnknown(a.Backend, stream.Silent, reason.BackendBehind)
-	default:
-		c.WakeAt(now + stuckPoll)
+	case !c.Repeatable:
+		x.followSlowWrite(now)
 	}
-}
-
-// isLeaseLeftHanging needs no better backend, since none is. Each try may hang, so a leader needs as many as it can get.
-func (x *exchange) isLeaseLeftHanging(a *call.Attempt) bool {
-	c, info := x.call, x.call.Grant.Request()
-	return info.IsLease() && a.Backend.Comparable() && c.Up.Patchy(c.Started.Add(a.Opened))
-}
-
-// isStuck never holds on a backend that is merely stopping or drained, which finishes its requests.
-func (x *exchange) isStuck(a *call.Attempt, now call.Age) bool {
-	c, b, d := x.call, a.Backend, x.refusals.detour()
-	silent := b.Observed() >= healthcheck.Suspect
-	if info := c.Grant.Request(); info.IsLease() {
-		return c.InDoubt(d, b) || (silent || b.Doubts().Avoided == reason.BackendBehind) && c.HasAlternative(d, b)
-	}
-	// A silent backend may have run the write, and has until it is dead to say so.
-	return !silent && now-a.Opened >= stuckAfter && c.InDoubt(d, b) && c.Started.Add(now).Sub(b.LastStored()) >= stuckAfter
 }
 
 // awaitDoubt is awaitTrouble for a backend that passes its probes. Only a GET of one object is

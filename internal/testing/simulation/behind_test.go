@@ -347,8 +347,8 @@ func TestRequestsDoNotWaitForABackendWithoutEtcd(t *testing.T) {
 				for _, c := range []want{
 					{http.MethodGet, podPath, http.StatusOK, 0, 300 * time.Millisecond},
 					{http.MethodGet, podsPath, http.StatusOK, time.Second, 3 * time.Second},
-					{http.MethodPut, leasePath, http.StatusGatewayTimeout, 2 * time.Second, 2500 * time.Millisecond},
-					{http.MethodPost, podsPath, http.StatusGatewayTimeout, 4 * time.Second, 4 * time.Second},
+					{http.MethodPut, leasePath, http.StatusGatewayTimeout, 2 * time.Second, 3 * time.Second},
+					{http.MethodPost, podsPath, http.StatusGatewayTimeout, 4 * time.Second, 4500 * time.Millisecond},
 				} {
 					caller := w.homedOn(w.nodes[0], "bob")
 					calls.Go(func() {

@@ -2,6 +2,7 @@ package simulation
 
 import (
 	"context"
+	"fmt"
 	"net/http"
 	"time"
 
@@ -9,7 +10,7 @@ import (
 	"github.com/kproxy/kproxy/proxy"
 )
 
-// finale is a last act that is too long, or leaves too little standing, to be part of the storm. Most storms have one.
+// finale is a last act that the storm's own promises could not rest on, such as the loss of every backend. Three storms in four have one.
 func (s *storm) finale(d *dice) {
 	switch d.below(12) {
 	case 0, 1, 2:
@@ -26,6 +27,10 @@ func (s *storm) finale(d *dice) {
 		s.Config.Shutdown.Timeout = leaveTimeout
 		s.leave("the cluster's removal", func() { s.reload(func(c *proxy.Cluster) { c.Name = "successor" }) })
 	case 6:
+		s.writeSlowlyInDoubt(d)
+	case 7:
+		s.queueForASlowBackend(d)
+	case 8:
 		s.awaitDistantTimeouts(d)
 	}
 }
@@ -164,4 +169,64 @@ func (s *storm) leave(cause string, begin func()) {
 	s.wantEnded(cause, began.Add(leaveTimeout+soon), fixtures)
 	s.calls.Wait()
 	s.checkWrites()
+}
+
+// revive replaces the second backend by one that works, and waits until callers near it are served there.
+func (s *storm) revive() (n *node, caller ask) {
+	n, caller = s.nodes[1], ask{program: near(1)}
+	n.restart(0, modelapi.Behavior{})
+	s.keepInService(n)
+	s.Eventually("the backend to be trusted again", func() bool {
+		s.Sleep(time.Second)
+		b := n.Status()
+		return b.State == "healthy" && b.Avoided == "" && b.Behind == nil && s.read(&caller, http.StatusOK).header.Get(nodeHeader) == n.Address
+	})
+	return n, caller
+}
+
+// writeSlowlyInDoubt wants a slow write finished by a backend whose cache is stuck, and given up once that has lost etcd too.
+func (s *storm) writeSlowlyInDoubt(d *dice) {
+	n, caller := s.revive()
+	caller.query = s.fromNow()
+	s.watch(caller)
+	s.watch(ask{program: pinned, query: s.fromNow()})
+	want, losesEtcd := http.StatusCreated, d.oneIn(2)
+	if losesEtcd {
+		want = http.StatusGatewayTimeout
+	}
+	s.calls.Go(func() {
+		body := fmt.Sprint("write-", s.serial.Add(1))
+		got := s.request(&caller, http.MethodPost, configMapsPath+"?slowMillis=12000", body, writeLimit)
+		s.writes.Store(body, got.status)
+		if got.status != want {
+			s.Errorf("promise 7: a slow write got %d, want %d: %s", got.status, want, got.body)
+		}
+	})
+	s.Sleep(soon + d.upTo(time.Second))
+	stickCache(n)
+	s.put("missed")
+	if losesEtcd {
+		s.Sleep(d.upTo(3 * time.Second))
+		loseEtcd(n)
+	}
+	s.calls.Wait()
+	s.checkWrites()
+}
+
+// queueForASlowBackend has more watches move than the elder would take in 25 s, if each had to wait for the answers to those before it.
+func (s *storm) queueForASlowBackend(d *dice) {
+	s.nodes[2].Kill()
+	n, caller := s.revive()
+	all := s.crowd(400, caller)
+	for _, c := range all {
+		c.wantAll(readLimit)
+	}
+	s.Sleep(time.Second)
+	s.nodes[0].change(func(b *modelapi.Behavior) { b.Delay = time.Second + d.upTo(time.Second) })
+	n.Kill()
+	s.put("in-the-queue")
+	s.Sleep(15 * time.Second)
+	for _, c := range all {
+		c.wantAll(0)
+	}
 }
