@@ -11,8 +11,20 @@ import (
 	"github.com/kproxy/kproxy/internal/wire/stream"
 )
 
-// maxOpeningTries bounds the attempts at the stamped log.
-const maxOpeningTries = 3
+// maxOpeningTries bounds the attempts at one second leg, and maxReopenings the changes of backend.
+const maxOpeningTries, maxReopenings = 3, 2
+
+// openingPhase is where a logOpening stands.
+type openingPhase uint8
+
+const (
+	// stamping opens the stamped log on the backend that has the plain one.
+	stamping openingPhase = iota
+	// reopening follows a backend that has not given it, and opens the plain log on another.
+	reopening
+	// comparing has sent the client its head.
+	comparing
+)
 
 // logOpening drives a log that has been opened as its client asked. It opens it once more with stamps, and holds the first
 // bytes of both back, without credit. The stamped one becomes the source only if it is proved to be the same log.
@@ -20,25 +32,37 @@ const maxOpeningTries = 3
 // The client's 200 waits for the second. Either answer is then one that its request could have got. It implements call.Driver.
 type logOpening struct {
 	call.Passive
-	log            *Log
-	call           *call.Call
-	plain, stamped leg
+	log   *Log
+	call  *call.Call
+	phase openingPhase
+	// second is the stamped log, or while reopening the next plain one.
+	plain, second leg
 	// head is the client's, until it has been sent.
 	head stream.Fields
+	// asked is when the request was sent that got it.
+	asked call.Age
 
-	// search opens the stamped log, and is nil once the head has been sent.
-	search *call.Search
-	tries  int
-	// due ends the wait for the stamped log's head, and later that for the proof. It is 0 while both logs are empty.
+	// search opens the second leg, and is nil while comparing.
+	search            *call.Search
+	tries, reopenings int
+	// due ends the wait for the second leg's head, and later that for the proof. It is 0 while both logs are empty.
 	due call.Age
 }
 
 func (l *Log) open(a *call.Attempt, head stream.Fields) {
-	c, now := l.feed.call, l.feed.call.Now()
-	o := &logOpening{log: l, call: c, plain: leg{Attempt: a}, head: head, search: c.NewSearch("", nil, now)}
-	o.search.Pace, o.due = call.Unpaced, now+o.patience()
-	c.HandOver(o)
+	o := &logOpening{log: l, call: l.feed.call, plain: leg{Attempt: a}, head: head, asked: a.Opened}
+	o.begin(stamping)
+	o.call.HandOver(o)
 	o.Wake()
+}
+
+// begin starts the search for a new second leg.
+func (o *logOpening) begin(phase openingPhase) {
+	now := o.call.Now()
+	o.search.Stop()
+	o.second.Drop()
+	o.phase, o.second, o.search, o.tries, o.due = phase, leg{}, o.call.NewSearch("", nil, now), 0, now+o.patience()
+	o.search.Pace = call.Unpaced
 }
 
 func (o *logOpening) patience() call.Age { return 2 * o.call.Up.Settings().Patience.SuspectAfter }
@@ -49,19 +73,30 @@ func (o *logOpening) Wake() {
 	switch {
 	case o.plain.ended == reason.BackendEnded && o.log.tracker.Request().Satisfied(o.plain.held.Len()):
 		o.passAsIs() // It is whole, and so will never have to move.
-	case o.search == nil:
+	case o.phase == comparing:
 		o.compare(now)
-	case now < o.due && o.tendStamped(now):
+	case now < o.due && o.tendSecond(now):
 		o.call.WakeAt(o.due)
+	case o.phase == stamping && o.reopenings < maxReopenings && o.mayBeginLater(now) && o.call.HasAlternative(call.Detour{}, o.plain.Backend):
+		// That backend may have just failed, and a log without stamps could never leave it.
+		o.reopenings++
+		o.begin(reopening)
+		o.call.WakeAt(now)
 	default:
 		o.passAsIs()
 	}
 }
 
-// tendStamped sees to it that the stamped log is being opened, and reports false if it will not be.
-func (o *logOpening) tendStamped(now call.Age) bool {
+// mayBeginLater reports whether an answer that begins at the given time may stand in for the first. A virtual kubelet
+// may keep its 200 back until the first line, which a later request would then miss.
+func (o *logOpening) mayBeginLater(at call.Age) bool {
+	return at-o.asked < o.call.Up.Settings().Patience.DeadAfter
+}
+
+// tendSecond sees to it that the second leg is being opened, and reports false if it will not be.
+func (o *logOpening) tendSecond(now call.Age) bool {
 	switch {
-	case o.stamped.Attempt != nil:
+	case o.second.Attempt != nil:
 		return true
 	case o.tries == maxOpeningTries:
 		return false
@@ -74,34 +109,34 @@ func (o *logOpening) tendStamped(now call.Age) bool {
 		return !refusal.Refuses()
 	}
 	// On two backends, a log that is still empty would depend on both.
-	others := slices.DeleteFunc(slices.Clone(o.call.Up.Backends()), func(b *cluster.Backend) bool { return b == o.plain.Backend })
-	a, found := o.search.Step(now, call.Detour{Refusers: others}, nil, call.Outline{Target: o.log.tracker.Request().Stamped(), Length: -1})
-	o.stamped.Attempt = a
+	refusers := slices.DeleteFunc(slices.Clone(o.call.Up.Backends()), func(b *cluster.Backend) bool { return b == o.plain.Backend })
+	target := o.log.tracker.Request().Stamped()
+	if o.phase == reopening {
+		refusers, target = []*cluster.Backend{o.plain.Backend}, o.call.Grant.Target
+	}
+	a, found := o.search.Step(now, call.Detour{Refusers: refusers}, nil, call.Outline{Target: target, Length: -1})
+	o.second.Attempt = a
 	return found != call.Nothing
 }
 
-// retryStamped follows an attempt that has got no 200.
-func (o *logOpening) retryStamped() {
-	o.search.FailedAt(o.stamped.Backend)
-	o.stamped.Drop()
-	o.stamped = leg{}
+// retrySecond follows an attempt that has got no 200.
+func (o *logOpening) retrySecond() {
+	o.search.FailedAt(o.second.Backend)
+	o.second.Drop()
+	o.second = leg{}
 	o.tries++
 }
 
 func (o *logOpening) compare(now call.Age) {
-	opening := logs.Opening{
-		Plain: o.plain.held.Bytes(), Stamped: o.stamped.held.Bytes(),
-		// A virtual kubelet may keep its 200 back until the first line, which the stamped log would then miss.
-		MayBeginLater: o.stamped.accepted-o.plain.Opened < o.call.Up.Settings().Patience.DeadAfter,
-	}
+	opening := logs.Opening{Plain: o.plain.held.Bytes(), Stamped: o.second.held.Bytes(), MayBeginLater: o.mayBeginLater(o.second.accepted)}
 	if o.due == 0 && len(opening.Plain)+len(opening.Stamped) > 0 {
 		o.due = now + o.patience()
 	}
 	switch verdict := o.log.tracker.Request().Compare(opening, o.call.Started.Add(now)); {
 	case verdict == logs.Proved:
-		o.handOver(&o.stamped)
-	case verdict == logs.Unprovable, o.plain.endedEmpty(), o.stamped.endedEmpty(),
-		o.plain.ended != "" && o.stamped.ended != "", o.due != 0 && now >= o.due:
+		o.handOver(&o.second)
+	case verdict == logs.Unprovable, o.plain.endedEmpty(), o.second.endedEmpty(),
+		o.plain.ended != "" && o.second.ended != "", o.due != 0 && now >= o.due:
 		o.passAsIs()
 	case o.due != 0:
 		o.call.WakeAt(o.due)
@@ -111,10 +146,10 @@ func (o *logOpening) compare(now call.Age) {
 func (l *leg) endedEmpty() bool { return l.ended != "" && l.held.Len() == 0 }
 
 func (o *logOpening) sendHead() {
-	if o.search != nil {
+	if o.phase != comparing {
 		o.search.Stop()
 		o.call.Front.SendHeaders(http.StatusOK, o.head, false)
-		o.search, o.head, o.due = nil, nil, 0
+		o.phase, o.search, o.head, o.due = comparing, nil, nil, 0
 	}
 }
 
@@ -131,17 +166,23 @@ func (o *logOpening) handOver(chosen *leg) {
 	o.log.feed.startFrom(source)
 }
 
-// Head implements call.Driver. Only the stamped log has yet to get one.
+// Head implements call.Driver. Only the second leg has yet to get one.
 func (o *logOpening) Head(_ *call.Attempt, status int, fields stream.Fields, end bool) {
 	switch {
 	case worthRetrying(status):
-		o.retryStamped()
+		o.retrySecond()
 	case status != http.StatusOK || fields.Get("content-encoding") != "":
 		o.passAsIs()
 		return
+	case o.phase == reopening:
+		o.plain.Dismiss()
+		o.plain.release(o.call.Budget())
+		o.plain, o.second = o.second, leg{}
+		o.plain.receive(0, end)
+		o.begin(stamping)
 	default:
-		o.stamped.accepted = o.call.Now()
-		o.stamped.receive(0, end)
+		o.second.accepted = o.call.Now()
+		o.second.receive(0, end)
 		o.sendHead()
 	}
 	o.Wake()
@@ -151,7 +192,7 @@ func (o *logOpening) legOf(a *call.Attempt) *leg {
 	if a == o.plain.Attempt {
 		return &o.plain
 	}
-	return &o.stamped
+	return &o.second
 }
 
 // Body implements call.Driver.
@@ -168,8 +209,8 @@ func (o *logOpening) Trailers(a *call.Attempt, _ stream.Fields) { o.Body(a, nil,
 // Broke implements call.Driver.
 func (o *logOpening) Broke(a *call.Attempt, cause stream.Cause) {
 	switch l := o.legOf(a); {
-	case l == &o.stamped && o.search != nil:
-		o.retryStamped()
+	case l == &o.second && o.phase != comparing:
+		o.retrySecond()
 	case l.ended == "":
 		l.ended = call.ReasonFor(cause)
 	}
@@ -187,15 +228,15 @@ func (o *logOpening) End(why reason.Reason) bool {
 // Release implements call.Driver.
 func (o *logOpening) Release() {
 	o.search.Stop()
-	o.stamped.Drop()
-	o.stamped.release(o.call.Budget())
+	o.second.Drop()
+	o.second.release(o.call.Budget())
 	o.plain.Dismiss()
 	o.plain.release(o.call.Budget())
 }
 
 // Usage implements call.Driver.
 func (o *logOpening) Usage() call.Usage {
-	u := call.Usage{Held: o.plain.held.Charged() + o.stamped.held.Charged()}
+	u := call.Usage{Held: o.plain.held.Charged() + o.second.held.Charged()}
 	if o.plain.Attempt != nil {
 		u.Backend = o.plain.Backend
 	}

@@ -489,6 +489,34 @@ func TestALogIsPassedOnAsItIsIfItsSecondRequestFails(t *testing.T) {
 	}
 }
 
+func TestALogWhoseBackendFailsBetweenItsTwoRequestsBeginsOnAnother(t *testing.T) {
+	faults := map[string]func(*node){"killed": (*node).Kill, "frozen": (*node).Freeze, "without etcd": loseEtcd, "failing": answer500}
+	for name, fault := range faults {
+		t.Run(name, func(t *testing.T) {
+			withPod(t, realKubelet, func(w *talker) {
+				w.say(9)
+				var once sync.Once
+				for _, n := range w.nodes {
+					n.change(func(b *modelapi.Behavior) {
+						b.Intercept = func(rw http.ResponseWriter, r *http.Request) (answered bool) {
+							if r.URL.Query().Has("timestamps") {
+								once.Do(func() { fault(n); answered = true; rw.WriteHeader(http.StatusInternalServerError) })
+							}
+							return answered
+						}
+					})
+				}
+				f := w.logs("tailLines=5")
+				w.say(2)
+				w.Sleep(logMove)
+				if f.want(caughtUp); !f.stream().Resumable {
+					w.Error("the log cannot move")
+				}
+			})
+		})
+	}
+}
+
 func TestALogThatHasReachedItsLimitWaitsForNoProof(t *testing.T) {
 	for _, options := range []string{"limitBytes=3", "limitBytes=10&sinceSeconds=60"} {
 		t.Run(options, func(t *testing.T) {
