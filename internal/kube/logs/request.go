@@ -64,6 +64,9 @@ func number(query, key string, least int64) (n int64, ok bool) {
 // AddsStamps reports whether a position takes stamps that the client has not asked for.
 func (r *Request) AddsStamps() bool { return !r.stamps }
 
+// OnlyNew reports whether the client wants no line from before its request.
+func (r *Request) OnlyNew() bool { return r.tail == 0 }
+
 // Satisfied reports whether size bytes are all that the client has asked for.
 func (r *Request) Satisfied(size int) bool { return r.limit > 0 && int64(size) >= r.limit }
 

@@ -3,6 +3,7 @@ package feed
 import (
 	"net/http"
 	"slices"
+	"time"
 
 	"github.com/kproxy/kproxy/internal/backend/cluster"
 	"github.com/kproxy/kproxy/internal/kube/logs"
@@ -11,8 +12,12 @@ import (
 	"github.com/kproxy/kproxy/internal/wire/stream"
 )
 
-// maxOpeningTries bounds the attempts at one second leg, and maxReopenings the changes of backend.
-const maxOpeningTries, maxReopenings = 3, 2
+const (
+	// maxOpeningTries bounds the attempts at one second leg, and maxReopenings the changes of backend.
+	maxOpeningTries, maxReopenings = 3, 2
+	// A 200 that took lateHead, and has bytes within withHead behind it, seems to have waited for them.
+	lateHead, withHead = 500 * time.Millisecond, 10 * time.Millisecond
+)
 
 // openingPhase is where a logOpening stands.
 type openingPhase uint8
@@ -41,6 +46,8 @@ type logOpening struct {
 	head stream.Fields
 	// asked is when the request was sent that got it.
 	asked call.Age
+	// headAwaitedLine means that any later request has missed a line which the client has been waiting for.
+	headAwaitedLine bool
 
 	// search opens the second leg, and is nil while comparing.
 	search            *call.Search
@@ -50,7 +57,7 @@ type logOpening struct {
 }
 
 func (l *Log) open(a *call.Attempt, head stream.Fields) {
-	o := &logOpening{log: l, call: l.feed.call, plain: leg{Attempt: a}, head: head, asked: a.Opened}
+	o := &logOpening{log: l, call: l.feed.call, plain: leg{Attempt: a, accepted: l.feed.call.Now()}, head: head, asked: a.Opened}
 	o.begin(stamping)
 	o.call.HandOver(o)
 	o.Wake()
@@ -87,10 +94,15 @@ func (o *logOpening) Wake() {
 	}
 }
 
-// mayBeginLater reports whether an answer that begins at the given time may stand in for the first. A virtual kubelet
-// may keep its 200 back until the first line, which a later request would then miss.
+// mayBeginLater reports whether an answer that begins at the given time may stand in for the first.
 func (o *logOpening) mayBeginLater(at call.Age) bool {
-	return at-o.asked < o.call.Up.Settings().Patience.DeadAfter
+	return !o.headAwaitedLine && at-o.asked < o.call.Up.Settings().Patience.DeadAfter
+}
+
+// noteFirstBytes looks for a 200 that was kept back until a new line came, as a virtual kubelet's may be.
+func (o *logOpening) noteFirstBytes(now call.Age) {
+	late := o.plain.accepted-o.plain.Opened >= lateHead && now-o.plain.accepted < withHead
+	o.headAwaitedLine = late && o.log.tracker.Request().OnlyNew()
 }
 
 // tendSecond sees to it that the second leg is being opened, and reports false if it will not be.
@@ -178,6 +190,7 @@ func (o *logOpening) Head(_ *call.Attempt, status int, fields stream.Fields, end
 		o.plain.Dismiss()
 		o.plain.release(o.call.Budget())
 		o.plain, o.second = o.second, leg{}
+		o.plain.accepted = o.call.Now()
 		o.plain.receive(0, end)
 		o.begin(stamping)
 	default:
@@ -198,6 +211,9 @@ func (o *logOpening) legOf(a *call.Attempt) *leg {
 // Body implements call.Driver.
 func (o *logOpening) Body(a *call.Attempt, p []byte, end bool) {
 	l := o.legOf(a)
+	if l == &o.plain && l.held.Len() == 0 && len(p) > 0 {
+		o.noteFirstBytes(o.call.Now())
+	}
 	l.receive(len(p), end)
 	l.held.Append(o.call.Budget(), p)
 	o.Wake()

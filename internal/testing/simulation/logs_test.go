@@ -517,6 +517,49 @@ func TestALogWhoseBackendFailsBetweenItsTwoRequestsBeginsOnAnother(t *testing.T)
 	}
 }
 
+// lateHead sends the 200 only with the first line, as a virtual kubelet may.
+type lateHead struct {
+	http.ResponseWriter
+	begun bool
+}
+
+func (w *lateHead) Write(p []byte) (int, error) {
+	if len(p) == 0 {
+		return 0, nil
+	}
+	w.begun = true
+	return w.ResponseWriter.Write(p)
+}
+
+func (w *lateHead) Flush() {
+	if w.begun {
+		_ = http.NewResponseController(w.ResponseWriter).Flush()
+	}
+}
+
+func TestAFirstLineThatBroughtThe200IsNotLost(t *testing.T) {
+	for _, gap := range []time.Duration{time.Second, 3 * time.Second} {
+		t.Run(gap.String(), func(t *testing.T) {
+			withPod(t, realKubelet, func(w *talker) {
+				for _, n := range w.nodes {
+					divert(n, func(r *http.Request) bool { return r.Header.Get("Late") == "" }, func(rw http.ResponseWriter, r *http.Request) {
+						r.Header.Set("Late", "true")
+						n.model().ServeHTTP(&lateHead{ResponseWriter: rw}, r)
+					})
+				}
+				for i, at := range []time.Duration{time.Second, time.Second + gap} {
+					time.AfterFunc(at, func() { w.pod.Write(modelapi.Entry{At: time.Now(), Text: fmt.Sprintln("line", i)}) })
+				}
+				f := w.logs("tailLines=0")
+				w.Sleep(logMove)
+				if f.want(caughtUp); f.lines() != 2 {
+					w.Errorf("the client got %d of 2 lines", f.lines())
+				}
+			})
+		})
+	}
+}
+
 func TestALogThatHasReachedItsLimitWaitsForNoProof(t *testing.T) {
 	for _, options := range []string{"limitBytes=3", "limitBytes=10&sinceSeconds=60"} {
 		t.Run(options, func(t *testing.T) {
