@@ -36,8 +36,8 @@ type etcdCheck struct {
 // look sends whichever question is due, and gives a read the time that patience says. The exchange is woken when the finding may change.
 func (e *etcdCheck) look(c *call.Call, b *cluster.Backend, now call.Age, patience time.Duration) finding {
 	if e.read == nil || e.mayRepeat(now) {
-		e.stop()
-		e.read, e.cached = c.Ask(b, false, now), nil
+		e.reset()
+		e.read = c.Ask(b, false, now)
 	}
 	switch due := e.read.Asked + patience; {
 	case e.read.Outcome == freshness.Yes:
@@ -69,10 +69,8 @@ func (e *etcdCheck) mayRepeat(now call.Age) bool {
 	return !e.read.Open && e.read.Outcome != freshness.Denied && now >= e.read.Ended+checkGap
 }
 
-// stop takes nil.
-func (e *etcdCheck) stop() {
-	if e != nil {
-		e.read.Stop()
-		e.cached.Stop()
-	}
+func (e *etcdCheck) reset() {
+	e.read.Stop()
+	e.cached.Stop()
+	*e = etcdCheck{}
 }

@@ -44,8 +44,6 @@ type exchange struct {
 	search         *call.Search
 	refusals       *refusals
 	upload         upload
-	// etcd is nil unless the current attempt is a slow write on a backend in doubt.
-	etcd *etcdCheck
 
 	lastBytes call.Age // of a long-running response
 	owed      int32    // bytes of the response for which the backend has had no credit
@@ -158,8 +156,8 @@ func (x *exchange) drop(a *call.Attempt) {
 	x.refusals.release(a, x.call.Budget())
 	if a == x.current {
 		a.Dismiss()
-		x.etcd.stop()
-		x.current, x.etcd = nil, nil
+		x.endEtcdCheck()
+		x.current = nil
 	} else {
 		a.Drop()
 		x.hedge = nil

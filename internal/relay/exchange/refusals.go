@@ -12,12 +12,14 @@ import (
 	"github.com/kproxy/kproxy/internal/wire/stream"
 )
 
-// refusals is what an exchange keeps once a backend has answered with an error. Its methods take nil.
+// refusals is what an exchange keeps once a backend has answered with an error, or is about to be given up. Its methods take nil.
 type refusals struct {
 	call.Detour
 	// takesNotFound lets the next "not served" 404 through.
 	takesNotFound bool
 	held          []*heldResponse // at most one for each attempt
+	// etcd is for a slow write. In the exchange itself, it would put every request into a larger size class.
+	etcd etcdCheck
 }
 
 // heldResponse is kept from the client until its body shows whether any handler ran.

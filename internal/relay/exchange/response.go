@@ -39,7 +39,7 @@ func (x *exchange) respond(a *call.Attempt, status int, fields stream.Fields, en
 	c := x.call
 	x.dropOthersThan(a)
 	x.forgetBody()
-	x.etcd.stop()
+	x.endEtcdCheck()
 	x.judgeError(a, status)
 	a.Respond(status, fields)
 	x.phase = done

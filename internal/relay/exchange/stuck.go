@@ -53,8 +53,9 @@ func (x *exchange) checkWrite(now call.Age) (stuck bool) {
 		c.WakeAt(due - checkPatience)
 		return false
 	}
-	found := x.checkEtcd(now, checkPatience)
-	x.etcd.compareWithCache(c, b, now, checkPatience)
+	check := &x.noteRefusal().etcd
+	found := check.look(c, b, now, checkPatience)
+	check.compareWithCache(c, b, now, checkPatience)
 	if now < due {
 		c.WakeAt(due)
 		return false
@@ -73,7 +74,7 @@ func (x *exchange) checkLease(now call.Age) (stuck bool) {
 	case silent:
 		stuck = true
 	default:
-		found := x.checkEtcd(now, leaseCheckPatience)
+		found := x.noteRefusal().etcd.look(c, b, now, leaseCheckPatience)
 		stuck = found != reachesEtcd && found != pending
 	}
 	if due := x.current.Opened + leaseStuckAfter; now < due {
@@ -83,9 +84,8 @@ func (x *exchange) checkLease(now call.Age) (stuck bool) {
 	return stuck
 }
 
-func (x *exchange) checkEtcd(now call.Age, patience time.Duration) finding {
-	if x.etcd == nil {
-		x.etcd = &etcdCheck{}
+func (x *exchange) endEtcdCheck() {
+	if x.refusals != nil {
+		x.refusals.etcd.reset()
 	}
-	return x.etcd.look(x.call, x.current.Backend, now, patience)
 }
