@@ -217,7 +217,11 @@ func (s *storm) writeSlowlyInDoubt(d *dice) {
 func (s *storm) queueForASlowBackend(d *dice) {
 	s.nodes[2].Kill()
 	n, caller := s.revive()
-	all := s.crowd(400, caller)
+	var all []*watcher
+	for range 8 {
+		// Under a full budget, one connection may not have all of them waiting at once.
+		all = append(all, s.crowd(50, caller)...)
+	}
 	for _, c := range all {
 		c.wantAll(readLimit)
 	}

@@ -63,12 +63,24 @@ func (s *storm) judgeLogs(pod *modelapi.Pod, all []*follower, fickle, orderly bo
 	for _, f := range all {
 		got, detail := f.fate()
 		// A tail may begin amid equal lines, and a line that comes late may be older than a sinceSeconds.
-		excused := fickle || f.lines() < 2 || f.query.Has("sinceSeconds") && !orderly || f.query.Has("tailLines") && f.lines() < 40
+		excused := fickle || f.lines() < 2 || f.query.Has("sinceSeconds") && !orderly || f.query.Has("tailLines") && (f.lines() < 40 || f.reopenedAmidLine())
 		if got != caughtUp && got != whole && (got != reset || !excused) {
 			s.Errorf("promise 3: a log is %s: %s", got, detail)
 		}
 		f.cancel()
 	}
+}
+
+// reopenedAmidLine reports whether the last request for a tail began within a line of the one before, so that no line start matches.
+func (f *follower) reopenedAmidLine() bool {
+	n := len(f.openings)
+	if n < 2 {
+		return false
+	}
+	plain, _ := f.pod.Direct(f.openings[n-2], f.query)
+	later, _ := f.pod.Direct(f.openings[n-1], f.query)
+	skipped := len(plain) - len(later)
+	return skipped > 0 && plain[skipped-1] != '\n'
 }
 
 func (f *follower) lines() int {
