@@ -289,7 +289,7 @@ func (s *Server) serveRead(w http.ResponseWriter, r *http.Request, b *Behavior) 
 		s.serveLog(w, r, &info, b)
 	case info.Subresource == "proxy":
 		servePod(w, r)
-	case r.URL.Query().Get("resourceVersionMatch") != "":
+	case r.URL.Query().Get("resourceVersionMatch") != "", r.URL.Query().Get("resourceVersion") == "0":
 		version, _ := strconv.ParseUint(r.URL.Query().Get("resourceVersion"), 10, 64)
 		if !s.awaitCache(r, &info, version) {
 			refuse(w, http.StatusGatewayTimeout, "too large resource version")

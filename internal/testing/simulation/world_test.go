@@ -76,10 +76,6 @@ func simulate(t *testing.T, backends int, test func(w *world)) {
 			n.server.Store(modelapi.NewServer(w.store, modelapi.Behavior{}))
 			serve := func(rw http.ResponseWriter, req *http.Request) {
 				rw.Header().Set(nodeHeader, n.Address)
-				// The model reads its cache only if it is told how to match the version.
-				if isQuestion(req) && req.URL.RawQuery == "resourceVersion=0" {
-					req.URL.RawQuery += "&resourceVersionMatch=NotOlderThan"
-				}
 				n.model().ServeHTTP(rw, req)
 			}
 			n.Backend = r.Serving(serve)
