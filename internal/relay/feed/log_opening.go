@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kproxy/kproxy/healthcheck"
 	"github.com/kproxy/kproxy/internal/backend/cluster"
 	"github.com/kproxy/kproxy/internal/kube/logs"
 	"github.com/kproxy/kproxy/internal/observe/reason"
@@ -17,6 +18,8 @@ const (
 	maxOpeningTries, maxReopenings = 3, 2
 	// A 200 that took lateHead, and has bytes within withHead behind it, seems to have waited for them.
 	lateHead, withHead = 500 * time.Millisecond, 10 * time.Millisecond
+	// troublePoll is how often an opening looks for a backend once its patience has run out.
+	troublePoll = 250 * time.Millisecond
 )
 
 // openingPhase is where a logOpening stands.
@@ -89,6 +92,10 @@ func (o *logOpening) Wake() {
 		o.reopenings++
 		o.begin(reopening)
 		o.call.WakeAt(now)
+	case o.mayBeginLater(now) && (o.second.Attempt != nil || o.plain.Backend.Observed() != healthcheck.Healthy || o.plain.broke()):
+		// No other backend is at hand. A stall may yet pass, and to give up now would cost the log its moves for good.
+		o.due = max(o.due, now+troublePoll)
+		o.call.WakeAt(now + troublePoll)
 	default:
 		o.passAsIs()
 	}
@@ -154,6 +161,8 @@ func (o *logOpening) compare(now call.Age) {
 		o.call.WakeAt(o.due)
 	}
 }
+
+func (l *leg) broke() bool { return l.ended != "" && l.ended != reason.BackendEnded }
 
 func (l *leg) endedEmpty() bool { return l.ended != "" && l.held.Len() == 0 }
 

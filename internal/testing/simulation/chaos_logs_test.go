@@ -35,7 +35,8 @@ func (s *storm) followLogs(d *dice) {
 				defer mu.Unlock()
 				if f != nil {
 					all = append(all, f)
-				} else if status != http.StatusInternalServerError {
+				} else if status != http.StatusInternalServerError && (status != 0 || caller.protocol != h1) {
+					// In HTTP/1.1, the reset of a log that has had no line yet can overtake its head.
 					s.Errorf("promise 1: a log got status %d", status)
 				}
 			})
@@ -63,7 +64,7 @@ func (s *storm) judgeLogs(pod *modelapi.Pod, all []*follower, fickle, orderly bo
 	for _, f := range all {
 		got, detail := f.fate()
 		// A tail may begin amid equal lines, and a line that comes late may be older than a sinceSeconds.
-		excused := fickle || f.lines() < 2 || f.query.Has("sinceSeconds") && !orderly || f.query.Has("tailLines") && (f.lines() < 40 || f.reopenedAmidLine())
+		excused := fickle || f.lines() < 2 || f.query.Has("sinceSeconds") && !orderly || f.query.Has("tailLines") && (f.lines() < 40 || f.missedItsStart())
 		if got != caughtUp && got != whole && (got != reset || !excused) {
 			s.Errorf("promise 3: a log is %s: %s", got, detail)
 		}
@@ -71,8 +72,9 @@ func (s *storm) judgeLogs(pod *modelapi.Pod, all []*follower, fickle, orderly bo
 	}
 }
 
-// reopenedAmidLine reports whether the last request for a tail began within a line of the one before, so that no line start matches.
-func (f *follower) reopenedAmidLine() bool {
+// missedItsStart reports whether the last request for a tail began later than the one before, in a way that cannot stand in for that:
+// within a line, or after a line for which the first may have waited.
+func (f *follower) missedItsStart() bool {
 	n := len(f.openings)
 	if n < 2 {
 		return false
@@ -80,7 +82,7 @@ func (f *follower) reopenedAmidLine() bool {
 	plain, _ := f.pod.Direct(f.openings[n-2], f.query)
 	later, _ := f.pod.Direct(f.openings[n-1], f.query)
 	skipped := len(plain) - len(later)
-	return skipped > 0 && plain[skipped-1] != '\n'
+	return skipped > 0 && (plain[skipped-1] != '\n' || f.query.Get("tailLines") == "0" && f.waited >= 500*time.Millisecond)
 }
 
 func (f *follower) lines() int {

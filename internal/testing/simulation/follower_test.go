@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/url"
 	"sync"
+	"time"
 
 	"github.com/kproxy/kproxy/internal/observe/inspect"
 	"github.com/kproxy/kproxy/internal/testing/modelapi"
@@ -23,6 +24,7 @@ type follower struct {
 	cancel context.CancelFunc
 	// openings came between its request and its 200. A direct stream could have begun at any of them.
 	openings []int
+	waited   time.Duration // for that 200
 	// reading is held to pause the reader.
 	reading chan struct{}
 
@@ -38,7 +40,7 @@ func (w *world) follow(caller ask, name string, pod *modelapi.Pod, options strin
 	f = &follower{world: w, pod: pod, cancel: cancel, reading: make(chan struct{}, 1), agent: fmt.Sprint(caller.program, name, "?", options)}
 	f.query, _ = url.ParseQuery("follow=true&" + options)
 	caller.program = f.agent
-	earlier := len(pod.Openings(f.agent))
+	earlier, asked := len(pod.Openings(f.agent)), time.Now()
 	resp, err := w.send(ctx, &caller, http.MethodGet, podsPath+"/"+name+"/log?"+f.query.Encode(), "") //nolint:bodyclose // the context closes it
 	if err != nil {
 		cancel()
@@ -48,7 +50,7 @@ func (w *world) follow(caller ask, name string, pod *modelapi.Pod, options strin
 		cancel()
 		return nil, resp.StatusCode
 	}
-	f.openings = pod.Openings(f.agent)[earlier:]
+	f.openings, f.waited = pod.Openings(f.agent)[earlier:], time.Since(asked)
 	go f.read(ctx, resp.Body)
 	return f, http.StatusOK
 }

@@ -517,6 +517,32 @@ func TestALogWhoseBackendFailsBetweenItsTwoRequestsBeginsOnAnother(t *testing.T)
 	}
 }
 
+func TestALogThatOpensWhileEveryBackendStallsCanMoveLater(t *testing.T) {
+	withPod(t, realKubelet, func(w *talker) {
+		w.say(9)
+		var once sync.Once
+		w.changeAll(func(b *modelapi.Behavior) {
+			b.Intercept = func(_ http.ResponseWriter, r *http.Request) bool {
+				if r.URL.Query().Has("timestamps") {
+					once.Do(func() {
+						for _, n := range w.nodes {
+							n.Freeze()
+							time.AfterFunc(3*time.Second, n.Backend.Restore)
+						}
+					})
+				}
+				return false
+			}
+		})
+		f := w.logs("")
+		w.say(2)
+		w.Sleep(logMove)
+		if f.want(caughtUp); !f.stream().Resumable {
+			w.Error("the log cannot move")
+		}
+	})
+}
+
 // lateHead sends the 200 only with the first line, as a virtual kubelet may.
 type lateHead struct {
 	http.ResponseWriter
