@@ -30,7 +30,7 @@ const (
 	stamping openingPhase = iota
 	// reopening follows a backend that has not given it, and opens the plain log on another.
 	reopening
-	// comparing has sent the client its head.
+	// comparing has both heads.
 	comparing
 )
 
@@ -45,8 +45,9 @@ type logOpening struct {
 	phase openingPhase
 	// second is the stamped log, or while reopening the next plain one.
 	plain, second leg
-	// head is the client's, until it has been sent.
-	head stream.Fields
+	// head is the client's. It waits for the proof unless the log is empty, so that the opening can still begin again.
+	head     stream.Fields
+	headSent bool
 	// asked is when the request was sent that got it.
 	asked call.Age
 	// headAwaitedLine means that any later request has missed a line which the client has been waiting for.
@@ -71,7 +72,8 @@ func (o *logOpening) begin(phase openingPhase) {
 	now := o.call.Now()
 	o.search.Stop()
 	o.second.Drop()
-	o.phase, o.second, o.search, o.tries, o.due = phase, leg{}, o.call.NewSearch("", nil, now), 0, now+o.patience()
+	o.second.release(o.call.Budget())
+	o.phase, o.search, o.tries, o.due = phase, o.call.NewSearch("", nil, now), 0, now+o.patience()
 	o.search.Pace = call.Unpaced
 }
 
@@ -87,11 +89,8 @@ func (o *logOpening) Wake() {
 		o.compare(now)
 	case now < o.due && o.tendSecond(now):
 		o.call.WakeAt(o.due)
-	case o.phase == stamping && o.reopenings < maxReopenings && o.mayBeginLater(now) && o.call.HasAlternative(call.Detour{}, o.plain.Backend):
-		// That backend may have just failed, and a log without stamps could never leave it.
-		o.reopenings++
-		o.begin(reopening)
-		o.call.WakeAt(now)
+	case o.phase == stamping && o.mayReopen(now):
+		o.reopen(now)
 	case o.mayBeginLater(now) && (o.second.Attempt != nil || o.plain.Backend.Observed() != healthcheck.Healthy || o.plain.broke()):
 		// No other backend is at hand. A stall may yet pass, and to give up now would cost the log its moves for good.
 		o.due = max(o.due, now+troublePoll)
@@ -99,6 +98,17 @@ func (o *logOpening) Wake() {
 	default:
 		o.passAsIs()
 	}
+}
+
+func (o *logOpening) mayReopen(now call.Age) bool {
+	return !o.headSent && o.reopenings < maxReopenings && o.mayBeginLater(now) && o.call.HasAlternative(call.Detour{}, o.plain.Backend)
+}
+
+// reopen is for a backend that may have just failed, which a log without stamps could never leave.
+func (o *logOpening) reopen(now call.Age) {
+	o.reopenings++
+	o.begin(reopening)
+	o.call.WakeAt(now)
 }
 
 // mayBeginLater reports whether an answer that begins at the given time may stand in for the first.
@@ -154,6 +164,8 @@ func (o *logOpening) compare(now call.Age) {
 	switch verdict := o.log.tracker.Request().Compare(opening, o.call.Started.Add(now)); {
 	case verdict == logs.Proved:
 		o.handOver(&o.second)
+	case (o.plain.broke() || o.second.broke() || o.due != 0 && now >= o.due && o.second.held.Len() == 0) && o.mayReopen(now):
+		o.reopen(now)
 	case verdict == logs.Unprovable, o.plain.endedEmpty(), o.second.endedEmpty(),
 		o.plain.ended != "" && o.second.ended != "", o.due != 0 && now >= o.due:
 		o.passAsIs()
@@ -167,20 +179,19 @@ func (l *leg) broke() bool { return l.ended != "" && l.ended != reason.BackendEn
 func (l *leg) endedEmpty() bool { return l.ended != "" && l.held.Len() == 0 }
 
 func (o *logOpening) sendHead() {
-	if o.phase != comparing {
-		o.search.Stop()
+	if !o.headSent {
 		o.call.Front.SendHeaders(http.StatusOK, o.head, false)
-		o.phase, o.search, o.head, o.due = comparing, nil, nil, 0
+		o.head, o.headSent = nil, true
 	}
 }
 
 func (o *logOpening) passAsIs() {
-	o.sendHead()
 	o.log.tracker.PassAsIs()
 	o.handOver(&o.plain)
 }
 
 func (o *logOpening) handOver(chosen *leg) {
+	o.sendHead()
 	source := *chosen
 	*chosen = leg{}
 	o.Release()
@@ -205,7 +216,11 @@ func (o *logOpening) Head(_ *call.Attempt, status int, fields stream.Fields, end
 	default:
 		o.second.accepted = o.call.Now()
 		o.second.receive(0, end)
-		o.sendHead()
+		o.search.Stop()
+		o.phase, o.search, o.due = comparing, nil, 0
+		if o.plain.held.Len() == 0 {
+			o.sendHead()
+		}
 	}
 	o.Wake()
 }

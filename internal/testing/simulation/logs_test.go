@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -509,6 +510,37 @@ func TestALogWhoseBackendFailsBetweenItsTwoRequestsBeginsOnAnother(t *testing.T)
 				f := w.logs("tailLines=5")
 				w.say(2)
 				w.Sleep(logMove)
+				if f.want(caughtUp); !f.stream().Resumable {
+					w.Error("the log cannot move")
+				}
+			})
+		})
+	}
+}
+
+func TestALogWhoseBackendFailsRightAfterTheSecond200BeginsOnAnother(t *testing.T) {
+	for name, fault := range map[string]func(*node){"killed": (*node).Kill, "frozen": (*node).Freeze} {
+		t.Run(name, func(t *testing.T) {
+			withPod(t, realKubelet, func(w *talker) {
+				w.say(9)
+				var failed atomic.Bool
+				for _, n := range w.nodes {
+					n.change(func(b *modelapi.Behavior) {
+						b.Intercept = func(rw http.ResponseWriter, r *http.Request) bool {
+							if !r.URL.Query().Has("timestamps") || failed.Swap(true) {
+								return false
+							}
+							time.Sleep(soon)
+							_ = http.NewResponseController(rw).Flush()
+							time.Sleep(soon)
+							fault(n)
+							return true
+						}
+					})
+				}
+				f := w.logs("")
+				w.say(2)
+				w.Sleep(2 * logMove)
 				if f.want(caughtUp); !f.stream().Resumable {
 					w.Error("the log cannot move")
 				}
