@@ -13,9 +13,12 @@ import (
 // By default Go lets the heap double between two collections. kproxy's heap is mostly watches and connections that
 // stay for hours, so that wastes memory. A fixed low GOGC would instead collect a small heap too often.
 const (
-	minHeadroom        = 4 << 20
-	minHeadroomPercent = 20
-	maxHeadroomPercent = 200
+	minHeadroom          = 4 << 20
+	usualHeadroomPercent = 20
+	maxHeadroomPercent   = 200
+	// A heap whose usual share would be above ampleHeadroom gets less, down to minHeadroomPercent.
+	ampleHeadroom      = 128 << 20
+	minHeadroomPercent = 10
 )
 
 // tuneCollector sets the room for garbage anew after each collection, unless the operator has set GOGC.
@@ -31,7 +34,9 @@ func tuneCollector() {
 }
 
 func headroomPercent(live uint64) int {
-	return int(min(max(100*minHeadroom/max(live, 1), minHeadroomPercent), maxHeadroomPercent))
+	live = max(live, 1)
+	usual := min(max(100*ampleHeadroom/live, minHeadroomPercent), usualHeadroomPercent)
+	return int(min(max(100*minHeadroom/live, usual), maxHeadroomPercent))
 }
 
 // followCgroup has the collector work harder near the cgroup's memory limit, unless the operator has set GOMEMLIMIT.

@@ -12,8 +12,10 @@ const (
 	// hurryAfter keeps its place for no more than hurriedStay, which makes that 1,000. A quick backend notices nothing.
 	hurryAfter  = 10 * time.Second
 	hurriedStay = 16 * time.Millisecond
-	// longestQueue ends the wait of a move whose turn does not come even so.
+	// longestQueue ends the wait of a move whose turn does not come even so. It grows by perWaiter for each move in
+	// the queue, which is twice what that needs, so that a long queue that is making its way ends no watch.
 	longestQueue = 30 * time.Second
+	perWaiter    = 2 * time.Millisecond
 )
 
 // place is a turn in the queue at a backend's gate.
@@ -36,10 +38,13 @@ func (s *Search) isMove() bool { return s.Pace == AsMove || s.Pace == AsBusyMove
 
 // Due is when a move will have gone on for limit, or have queued for too long.
 func (s *Search) Due(limit time.Duration) Age {
-	switch {
+	if s.Queued() {
+		s.crowd = max(s.crowd, queuedMoves(s.queued.at))
+	}
+	switch longest := longestQueue + time.Duration(s.crowd)*perWaiter; {
 	case s.Queued():
-		return s.queued.since + longestQueue - s.waited
-	case s.waited >= longestQueue:
+		return s.queued.since + longest - s.waited
+	case s.waited >= longest:
 		return 0
 	}
 	return s.Began + limit
@@ -61,6 +66,8 @@ func (s *Search) hurryIfLate(b *cluster.Backend, turn *source.Turn) {
 	time.AfterFunc(hurriedStay, turn.Leave)
 	s.call.Up.queueLog.Do(func() {
 		s.call.Up.Log.Warn("streams have queued for 10 s to move to a backend, and are now sent without waiting for its answers; check its load",
-			"backend", b.Address, "queued", b.Moves.Waiting()+b.BusyMoves.Waiting())
+			"backend", b.Address, "queued", queuedMoves(b))
 	})
 }
+
+func queuedMoves(b *cluster.Backend) int { return b.Moves.Waiting() + b.BusyMoves.Waiting() }

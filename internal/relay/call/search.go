@@ -59,6 +59,7 @@ type Search struct {
 	rounds int
 	queued place
 	waited time.Duration // in queues that it has left
+	crowd  int           // the most moves that it has seen queued
 }
 
 // NewSearch begins a search that is paced AsResend. Stop must follow.

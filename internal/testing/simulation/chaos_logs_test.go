@@ -35,8 +35,7 @@ func (s *storm) followLogs(d *dice) {
 				defer mu.Unlock()
 				if f != nil {
 					all = append(all, f)
-				} else if status != http.StatusInternalServerError && (status != 0 || caller.protocol != h1) {
-					// In HTTP/1.1, the reset of a log that has had no line yet can overtake its head.
+				} else if status != http.StatusInternalServerError && status != cutBeforeHead {
 					s.Errorf("promise 1: a log got status %d", status)
 				}
 			})

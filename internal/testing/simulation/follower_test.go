@@ -15,6 +15,9 @@ import (
 	"github.com/kproxy/kproxy/internal/testing/modelapi"
 )
 
+// cutBeforeHead stands in for a status. In HTTP/1.1, the reset of a log that has had no line yet can overtake its head.
+const cutBeforeHead = -1
+
 // follower is a client that follows a pod's log.
 type follower struct {
 	world  *world
@@ -44,6 +47,9 @@ func (w *world) follow(caller ask, name string, pod *modelapi.Pod, options strin
 	resp, err := w.send(ctx, &caller, http.MethodGet, podsPath+"/"+name+"/log?"+f.query.Encode(), "") //nolint:bodyclose // the context closes it
 	if err != nil {
 		cancel()
+		if errors.Is(err, io.EOF) {
+			return nil, cutBeforeHead
+		}
 		return nil, 0
 	}
 	if resp.StatusCode != http.StatusOK {

@@ -91,7 +91,7 @@ func TestAWatchWhoseTurnNeverComesEnds(t *testing.T) {
 			_ = http.NewResponseController(rw).Flush()
 		})
 		w.nodes[0].Kill()
-		for began := time.Now(); time.Since(began) < 31*time.Second; w.Sleep(55 * time.Millisecond) {
+		for began := time.Now(); time.Since(began) < 33*time.Second; w.Sleep(55 * time.Millisecond) {
 			c := w.open(ask{program: "newcomer", query: w.fromNow(), bearer: true, client: w.newClient(proxytest.Caller{Cleartext: true}, h2)})
 			c.unchecked = true
 		}
