@@ -91,7 +91,7 @@ func (o *logOpening) Wake() {
 		o.call.WakeAt(o.due)
 	case o.phase == stamping && o.mayReopen(now):
 		o.reopen(now)
-	case o.mayBeginLater(now) && (o.second.Attempt != nil || o.plain.Backend.Observed() != healthcheck.Healthy || o.plain.broke()):
+	case o.mayBeginLater(now) && (o.tries < maxOpeningTries || o.plain.Backend.Observed() != healthcheck.Healthy || o.plain.broke()):
 		// No other backend is at hand. A stall may yet pass, and to give up now would cost the log its moves for good.
 		o.due = max(o.due, now+troublePoll)
 		o.call.WakeAt(now + troublePoll)
