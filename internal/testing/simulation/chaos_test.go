@@ -109,13 +109,15 @@ func TestChaos(t *testing.T) {
 
 // settleLimit allows for a stuck cache. Among backends as slow as these, finding it takes seconds, and only then does dead_after begin.
 func (s *storm) settleLimit() time.Duration {
-	if slices.ContainsFunc(s.nodes, func(n *node) (stuck bool) {
-		n.change(func(b *modelapi.Behavior) { stuck = b.Stuck != "" })
-		return stuck
-	}) {
+	if slices.ContainsFunc(s.nodes, (*node).isStuck) {
 		return 40 * time.Second
 	}
 	return 10 * time.Second
+}
+
+func (n *node) isStuck() (stuck bool) {
+	n.change(func(b *modelapi.Behavior) { stuck = b.Stuck != "" })
+	return stuck
 }
 
 // cast draws the storm's parts. Those that need streams from before the first fault open them now.

@@ -87,6 +87,8 @@ func (c *watcher) wantSettled(hasElder bool) {
 		// An upgrade is not sent again when its backend fails, and one that a stale backend accepts is closed at once.
 	case got.status != http.StatusOK:
 		c.world.Errorf("%v got status %d", c, got.status)
+	case c.tunnel && !c.over() && c.node().isStuck() && c.stream().LagSeconds <= deadAfter.Seconds():
+		// kproxy cannot see into a tunnel. It learns of a stuck cache only from other watches there, and then waits.
 	case !c.over() && f.missing > 0:
 		c.world.Errorf("%v hangs, %d events behind: %+v", c, f.missing, c.stream())
 	case c.over() && hasElder && f.anchored && !c.endIsExcused():
