@@ -559,7 +559,7 @@ func TestALogThatOpensWhileEveryBackendStallsCanMoveLater(t *testing.T) {
 					once.Do(func() {
 						for _, n := range w.nodes {
 							n.Freeze()
-							time.AfterFunc(3*time.Second, n.Backend.Restore)
+							time.AfterFunc(3*time.Second, n.Restore)
 						}
 					})
 				}
