@@ -190,6 +190,8 @@ func TestBudgetGivesUpReplayBeforeAnyClient(t *testing.T) {
 		var posts, seen []*proxytest.Stream
 		for range 30 {
 			posts, seen = append(posts, client.Post(pods, body)), append(seen, r.WantRequest().WantBody(body))
+			// The guard rests after each pass. A request that finds the budget exceeded meanwhile is refused.
+			r.Sleep(200 * time.Millisecond)
 		}
 		r.Sleep(time.Second)
 		between(r, "buffered bytes", buffered(r), 0, 1<<20)
