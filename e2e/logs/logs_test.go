@@ -164,6 +164,8 @@ func TestKubectlLogsOutliveAFreezeAKillAndARollingRestart(t *testing.T) {
 	ctx, first, second := t.Context(), b.cp.APIServers[0], b.cp.APIServers[1]
 	b.pod.Write(harness.LogEntry{At: time.Now().Add(-time.Hour), Text: "an hour ago\n"})
 	b.talk()
+	// A tail cannot move if it misses 32 KiB within a second of its first line, which a quick machine would bring about.
+	time.Sleep(1100 * time.Millisecond)
 	since := time.Now().Add(-time.Minute).Format(time.RFC3339)
 	// The limit is reached after the last fault.
 	b.follow("", "--timestamps", "--tail=3", "--since=10m", "--since-time="+since, "--limit-bytes=380000")
