@@ -187,8 +187,9 @@ func (p *Peer) WantGoAway(code http2.ErrCode) (got GoAway) {
 	return got
 }
 
-// Count is the number of frames of one type received so far.
+// Count is the number of frames of one type received so far, with those that are on their way. No time passes.
 func (p *Peer) Count(kind http2.FrameType) int {
+	p.rig.Sleep(0)
 	return look(p.rig, func() int { return p.frames[kind] })
 }
 
