@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"regexp"
 	"testing"
+	"time"
 
 	"github.com/kproxy/kproxy/e2e/harness"
 	"github.com/kproxy/kproxy/e2e/witness"
@@ -48,6 +49,29 @@ func TestWatchesLeaveAnApiserverThatIsReadyButStale(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestALoneWatchLeavesAStuckCacheWithoutStreamingLists(t *testing.T) {
+	cp := harness.NewControlPlane(t, harness.Options{TappedEtcd: 1})
+	if harness.HasWatchList(t, cp.APIServers[1]) {
+		restartAll(t, cp, "--feature-gates=WatchList=false")
+	}
+	stale, fresh := cp.APIServers[0], cp.APIServers[1]
+	proxy := harness.NewProxy(t, cp, harness.ProxyOptions{})
+	journal := witness.MustJournal(t, cp, fresh.Endpoint, witness.ConfigMaps)
+	var w *witness.Watch
+	check(t, proxy.Steer(t.Context(), stale.Address, func() error {
+		w = witness.MustWatch(t, proxy.HTTPClient(cp.AdminToken), proxy.URL()+journal.WatchPath(), witness.JSON)
+		return nil
+	}))
+	// A steady flow that stops has the cache tested at once, so the test need not wait for the routine.
+	for range 6 {
+		check(t, journal.Put(t.Context(), "flow"))
+		time.Sleep(100 * time.Millisecond)
+	}
+	check(t, stale.StickCaches())
+	check(t, journal.Cycle(t.Context(), "missed"))
+	check(t, w.Expect(t.Context(), journal.Events()))
 }
 
 func TestTheProbeRoleLetsKproxyAskForTheStore(t *testing.T) {

@@ -74,7 +74,6 @@ func attention(s *inspect.Status, now time.Time) (notes []string) {
 			note(b.Avoided == reason.BackendError, "%s answers with errors where its peers succeed; new requests go to them", b.Title())
 			note(b.Avoided == reason.BackendBehind, "%s does not seem to reach etcd; new requests go to the other backends", b.Title())
 			note(b.Behind != nil, "%s has fallen behind with %s; such watches and requests go to the other backends", b.Title(), abridged(b.Behind))
-			note(b.Blind != "" && b.State != "dead", "%s: %s", b.Title(), b.Blind)
 			note(b.Lacks != nil, "%s does not serve %s; such requests go to the other backends", b.Title(), abridged(b.Lacks))
 		}
 		note(c.ID == "" && len(c.Backends) > 1, "kproxy cannot tell whether the backends of cluster %s share one etcd; "+

@@ -19,8 +19,6 @@ type Doubts struct {
 	Avoided reason.Reason
 	// LostEtcd means that it does not answer what any apiserver with etcd would.
 	LostEtcd bool
-	// Blind names what comparison cannot see on it.
-	Blind string
 }
 
 // Lag is a backend's trouble with one resource.
@@ -32,7 +30,7 @@ type Lag struct {
 
 // Equal compares all fields.
 func (d *Doubts) Equal(other *Doubts) bool {
-	return d.Avoided == other.Avoided && d.LostEtcd == other.LostEtcd && d.Blind == other.Blind && maps.Equal(d.Resources, other.Resources)
+	return d.Avoided == other.Avoided && d.LostEtcd == other.LostEtcd && maps.Equal(d.Resources, other.Resources)
 }
 
 func (d *Doubts) any() bool { return d.Avoided != "" || len(d.Resources) > 0 }
@@ -92,7 +90,7 @@ func (c *Cluster) HasFresher(b *Backend, s *Scope, api kube.API, fit func(*Backe
 }
 
 func (d *Doubts) describe(status *inspect.Backend) {
-	status.Avoided, status.Blind = d.Avoided, d.Blind
+	status.Avoided = d.Avoided
 	for api, lag := range d.Resources {
 		status.Behind = append(status.Behind, api.String())
 		if !lag.Recovering {

@@ -1,6 +1,7 @@
 package freshness
 
 import (
+	"cmp"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -15,20 +16,37 @@ const mostLenders = 3
 
 // Lender is an open watch, whose credentials barriers may borrow.
 type Lender struct {
-	Asker Asker // comparable
+	Asker Scout // comparable
 	Who   grant.Who
 	// Merit decides who makes way for whom.
 	Merit grant.Merit
 	// Tenant marks a token that watches one namespace. Its owner can fill its own queue on one backend, so its word
 	// takes no more than that resource away.
 	Tenant bool
+	// Breadth is how much of the resource it may watch, and so scout.
+	Breadth Breadth
+}
+
+// Breadth orders watches by the writes that their rights let them see.
+type Breadth uint8
+
+// A label selector does not count, since no right depends on it.
+const (
+	SomeFields Breadth = iota
+	OneNamespace
+	Everything
+)
+
+// compareLenders puts the better first.
+func compareLenders(a, b Lender) int {
+	return cmp.Or(cmp.Compare(b.Merit, a.Merit), cmp.Compare(b.Breadth, a.Breadth))
 }
 
 // resource is what is known of one, across the backends. Judge.mu guards it.
 type resource struct {
 	api    kube.API
 	gauges []*Gauge
-	// highest is the latest version that any backend has shown in an event.
+	// highest is the latest version that any backend has shown in an event, to a watch or to a scout.
 	highest uint64
 }
 
@@ -47,14 +65,18 @@ type lenders struct {
 }
 
 func (ls *lenders) enlist(l Lender) {
-	switch {
-	case l.Merit == grant.NoMerit || slices.ContainsFunc(ls.all, func(other Lender) bool { return other.Who == l.Who }):
+	switch same := slices.IndexFunc(ls.all, func(other Lender) bool { return other.Who == l.Who }); {
+	case l.Merit == grant.NoMerit:
+	case same >= 0:
+		if l.Breadth > ls.all[same].Breadth {
+			ls.all[same] = l
+		}
 	case len(ls.all) < mostLenders:
 		ls.all = append(ls.all, l)
-	case l.Merit > ls.all[mostLenders-1].Merit:
+	case compareLenders(l, ls.all[mostLenders-1]) < 0:
 		ls.all[mostLenders-1] = l
 	}
-	slices.SortStableFunc(ls.all, func(a, b Lender) int { return int(b.Merit) - int(a.Merit) })
+	slices.SortStableFunc(ls.all, compareLenders)
 	ls.wanting.Store(len(ls.all) == 0)
 }
 

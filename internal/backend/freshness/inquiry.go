@@ -56,7 +56,7 @@ type inquiry struct {
 	// It is told in whose name the second question went.
 	blame func(confirmer Asker)
 	// heard takes every answer, on the goroutine that asked.
-	heard func(Asker, *cluster.Backend, Answer)
+	heard func(Asker, Answer)
 	spawn func(func())
 }
 
@@ -147,7 +147,7 @@ func (p *progress) ask(ctx context.Context, asker Asker, b *cluster.Backend, ver
 	}
 	q.spawn(func() {
 		answer := asker.Ask(ctx, b, version)
-		q.heard(asker, b, answer)
+		q.heard(asker, answer)
 		replies <- reply{answer, own, confirms}
 	})
 }

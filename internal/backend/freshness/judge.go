@@ -48,6 +48,8 @@ type Judge struct {
 	subjects    map[*cluster.Backend]*subject
 	cache, etcd pace
 	scheduled   bool
+	// era counts the calls of Forget.
+	era int
 	// active is when there was last something to follow closely.
 	active time.Time
 }
@@ -141,7 +143,7 @@ func (j *Judge) Compare(b *cluster.Backend, api kube.API, asker Asker, blame fun
 	}
 	q := &inquiry{
 		suspect: b, peers: peers, first: asker, second: asker, patience: j.etcd.patience(b, time.Now()),
-		blame: func(Asker) { blame() }, heard: func(Asker, *cluster.Backend, Answer) {}, spawn: j.spawn,
+		blame: func(Asker) { blame() }, heard: func(Asker, Answer) {}, spawn: j.spawn,
 	}
 	j.spawn(func() { q.run(j.ctx) })
 }
@@ -150,6 +152,7 @@ func (j *Judge) Compare(b *cluster.Backend, api kube.API, asker Asker, blame fun
 func (j *Judge) Forget() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
+	j.era++
 	for _, r := range j.resources {
 		r.highest = 0
 		for _, g := range r.gauges {

@@ -31,6 +31,7 @@ type Answer struct {
 	// Version is one that the backend has reached, or 0.
 	Version uint64
 	// Indirect means that the backend has no streaming lists, and has answered a list in place of a barrier.
+	// For version 0, that list may have come from etcd, and then says nothing about the cache.
 	Indirect bool
 }
 
@@ -40,7 +41,14 @@ type Asker interface {
 	Ask(ctx context.Context, b *cluster.Backend, version uint64) Answer
 }
 
-// AskFunc is an Asker. It cannot be a Lender's.
+// Scout is an Asker that can also find writes which no watch has shown.
+type Scout interface {
+	Asker
+	// Scout returns a version that b's cache had not reached, although peer has a write that takes it there, or 0. It blocks.
+	Scout(ctx context.Context, b, peer *cluster.Backend) uint64
+}
+
+// AskFunc is an Asker.
 type AskFunc func(ctx context.Context, b *cluster.Backend, version uint64) Answer
 
 // Ask implements Asker.

@@ -1,6 +1,7 @@
 package freshness
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -174,7 +175,7 @@ func (j *Judge) inquireLocked(g *Gauge, peers []*cluster.Backend, version uint64
 	first, second := g.askers()
 	q.first, q.second = first.Asker, second.Asker
 	q.blame = func(confirmer Asker) { j.blame(g, !first.Tenant || confirmer == second.Asker && !second.Tenant) }
-	q.heard = func(asker Asker, b *cluster.Backend, a Answer) { j.heard(r, asker, b, a) }
+	q.heard = func(asker Asker, a Answer) { j.heard(r, asker, a) }
 	j.spawn(func() {
 		var found finding
 		defer func() {
@@ -191,6 +192,9 @@ func (j *Judge) inquireLocked(g *Gauge, peers []*cluster.Backend, version uint64
 				g.record.pass(now)
 				j.subjectLocked(g.backend).note(g)
 				j.publishLocked(g.backend)
+				if version == 0 && found.answer.Indirect {
+					j.scoutLocked(g, peers[0])
+				}
 			} else if !g.record.doubted() {
 				g.asked = now.Add(time.Second) // A backend that refuses, or is as slow as the rest, gets a rest.
 			}
@@ -200,17 +204,31 @@ func (j *Judge) inquireLocked(g *Gauge, peers []*cluster.Backend, version uint64
 	})
 }
 
-func (j *Judge) heard(r *resource, asker Asker, b *cluster.Backend, a Answer) {
+// scoutLocked looks on peer for a write that the gauge's backend lacks. One that it finds is owed like any that a watch has shown.
+func (j *Judge) scoutLocked(g *Gauge, peer *cluster.Backend) {
+	if len(g.lenders.all) == 0 {
+		return
+	}
+	widest, era := slices.MaxFunc(g.lenders.all, func(a, b Lender) int { return cmp.Compare(a.Breadth, b.Breadth) }), j.era
+	j.spawn(func() {
+		version := widest.Asker.Scout(j.ctx, g.backend, peer)
+		j.mu.Lock()
+		defer j.mu.Unlock()
+		if era == j.era && version > g.resource.highest {
+			g.resource.highest, j.active = version, time.Now()
+			j.rouse()
+		}
+	})
+}
+
+func (j *Judge) heard(r *resource, asker Asker, a Answer) {
+	if a.Outcome != Denied {
+		return
+	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	switch a.Outcome {
-	case Denied:
-		for _, g := range r.gauges {
-			g.lenders.dismiss(asker)
-		}
-	case Yes:
-		j.subjectLocked(b).indirect = a.Indirect
-	case Moot, Unsent, No:
+	for _, g := range r.gauges {
+		g.lenders.dismiss(asker)
 	}
 }
 

@@ -37,8 +37,7 @@ type subject struct {
 	log             rate.Sometimes
 	lags            map[kube.API]cluster.Lag
 	// telling are the lags that speak of the backend as a whole.
-	telling  map[kube.API]bool
-	indirect bool
+	telling map[kube.API]bool
 
 	// store is its record with the store question, of which the next may come at mayAskStore.
 	store                record
@@ -125,7 +124,7 @@ func (j *Judge) askStoreLocked(b *cluster.Backend, s *subject, now time.Time) {
 	wasFailing := s.store.failing()
 	s.inquiring, s.mayAskStore = true, now.Add(recheckGap)
 	q := &inquiry{suspect: b, peers: peers, first: AskFunc(j.askStore), second: AskFunc(j.askStore), patience: j.etcd.patience(b, now), spawn: j.spawn}
-	q.heard = func(_ Asker, _ *cluster.Backend, a Answer) {
+	q.heard = func(_ Asker, a Answer) {
 		j.mu.Lock()
 		defer j.mu.Unlock()
 		if a.Outcome == Denied {
@@ -184,9 +183,6 @@ func (j *Judge) publishLocked(b *cluster.Backend) {
 		d.Avoided = reason.BackendBehind
 	case s.errors.doubted():
 		d.Avoided = reason.BackendError
-	}
-	if s.indirect {
-		d.Blind = "it has no streaming lists, so kproxy finds a stuck cache only if a watch on another backend sees the writes"
 	}
 	if d.Equal(old) {
 		return

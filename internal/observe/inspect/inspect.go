@@ -205,8 +205,6 @@ type Backend struct {
 	LagSeconds float64  `json:"lag_seconds,omitempty"`
 	// Avoided is why new requests go to other backends although it may be healthy.
 	Avoided reason.Reason `json:"avoided,omitempty"`
-	// Blind names a fault that comparison with its peers cannot find on it.
-	Blind string `json:"blind,omitempty"`
 	// Answers count from when it was listed, and RecentAnswers cover the last 10 to 20 seconds.
 	Answers       Answers `json:"answers"`
 	RecentAnswers Answers `json:"recent_answers"`

@@ -2,16 +2,13 @@ package feed
 
 import (
 	"bytes"
-	"context"
 	"net/http"
 	"strings"
 	"time"
 	"unique"
 
-	"github.com/kproxy/kproxy/internal/admit/grant"
 	"github.com/kproxy/kproxy/internal/backend/cluster"
 	"github.com/kproxy/kproxy/internal/backend/freshness"
-	"github.com/kproxy/kproxy/internal/backend/pool"
 	"github.com/kproxy/kproxy/internal/backend/versions"
 	"github.com/kproxy/kproxy/internal/kube"
 	"github.com/kproxy/kproxy/internal/kube/watch"
@@ -241,41 +238,6 @@ func (w *Watch) settled(b *cluster.Backend) {
 	}
 }
 
-// beGauged lets the cluster's Judge compare the source with its peers. Versions mean nothing on a server that ignores them.
-func (w *Watch) beGauged(b *cluster.Backend) {
-	switch c := w.feed.call; {
-	case w.gauge == nil && (w.honoured || w.resumable() == resumes) && c.Up.Refresher.Enabled():
-		w.gauge = c.Up.Freshness.Join(w.api(), b, w.lender())
-	case w.gauge != nil && w.gauge.WantsLender():
-		if l := w.lender(); l.Merit != grant.NoMerit {
-			w.gauge.Enlist(l)
-		}
-	}
-}
-
-func (w *Watch) lender() freshness.Lender {
-	g := &w.feed.call.Grant
-	return freshness.Lender{Asker: w, Who: g.Who(), Merit: g.Merit(), Tenant: g.MayBeTenant()}
-}
-
-// Ask implements freshness.Asker.
-func (w *Watch) Ask(ctx context.Context, b *cluster.Backend, version uint64) freshness.Answer {
-	c := w.feed.call
-	var cursor cursors.Cursor
-	c.Do(func() { cursor, _ = w.cursor(w.feed.origin()) })
-	if cursor.Watch == nil {
-		return freshness.Answer{Outcome: freshness.Unsent}
-	}
-	answer := c.Up.Refresher.Barrier(ctx, cursor, b, version)
-	if answer.Outcome == freshness.Unsent && b == cursor.Backend {
-		answer.Outcome = freshness.Denied // Its certificate has expired, as a rule.
-	}
-	if answer.Outcome == freshness.Denied {
-		c.Do(c.Grant.LoseMerit)
-	}
-	return answer
-}
-
 func (w *Watch) left(b *cluster.Backend) {
 	if w.gauge != nil {
 		w.gauge.Leave(w)
@@ -320,11 +282,3 @@ func (w *Watch) Expire(version uint64) {
 		}
 	})
 }
-
-// Lend implements cursors.Watch.
-func (w *Watch) Lend(ctx context.Context, b *cluster.Backend, asksLeave bool) (stream.Request, pool.Via, bool) {
-	return w.feed.call.Lend(ctx, b, asksLeave)
-}
-
-// Heard implements cursors.Watch.
-func (w *Watch) Heard(status int, lane pool.Lane) { w.feed.call.Heard(status, lane) }

@@ -295,7 +295,7 @@ func (s *Server) serveRead(w http.ResponseWriter, r *http.Request, b *Behavior) 
 			refuse(w, http.StatusGatewayTimeout, "too large resource version")
 			return
 		}
-		fmt.Fprintf(w, `{"kind":"List","metadata":{"resourceVersion":"%d"},"items":[]}`, version)
+		fmt.Fprintf(w, `{"kind":"List","metadata":{"resourceVersion":"%d"},"items":[]}`, max(version, s.look(&info).newest))
 	case !s.awaitEtcd(r):
 		refuse(w, http.StatusGatewayTimeout, "timeout")
 	default:

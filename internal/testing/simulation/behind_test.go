@@ -83,9 +83,6 @@ func TestBusyWatchesLeaveABackendThatFallsBehindWithinHalfASecond(t *testing.T) 
 					if worst := w.flow(3*time.Second, all); worst > 400*time.Millisecond {
 						w.Errorf("an event took %v", worst)
 					}
-					if blind := w.nodes[1].Status().Blind; (blind != "") != old {
-						w.Errorf("the status says %q", blind)
-					}
 				})
 			})
 		}
@@ -93,22 +90,31 @@ func TestBusyWatchesLeaveABackendThatFallsBehindWithinHalfASecond(t *testing.T) 
 }
 
 func TestAStuckCacheIsFoundWithoutAWatchOnAPeer(t *testing.T) {
+	apiservers := map[string]func(*modelapi.Behavior){
+		"has": func(*modelapi.Behavior) {}, "refuses": refuseStreamingLists, "ignores": ignoreStreamingLists,
+	}
 	for name, c := range map[string]struct{ before, limit time.Duration }{
 		"busy": {2 * time.Second, 600 * time.Millisecond}, "quiet": {0, 26 * time.Second},
 	} {
-		t.Run(name, func(t *testing.T) {
-			kept(t, 2, func(w *world) {
-				only := w.watch(ask{query: w.fromNow()})
-				w.flow(c.before, nil)
-				stuck := only.node()
-				stickCache(stuck)
-				w.put("missed")
-				only.wantAll(c.limit)
-				if status := stuck.Status(); status.State != "healthy" || !slices.Equal(status.Behind, []string{"v1/configmaps"}) || status.Avoided != "" {
-					w.Errorf("the status is %+v", status)
-				}
+		for verb, behavior := range apiservers {
+			t.Run(fmt.Sprint(name, ", ", verb, " streaming lists"), func(t *testing.T) {
+				kept(t, 2, func(w *world) {
+					w.changeAll(behavior)
+					only := w.watch(ask{query: w.fromNow()})
+					w.flow(c.before, nil)
+					stuck := only.node()
+					stickCache(stuck)
+					w.put("missed")
+					if verb == "has" {
+						only.wantAll(c.limit)
+					}
+					only.wantAll(c.limit + 250*time.Millisecond) // The scout's find takes a second inquiry.
+					if status := stuck.Status(); status.State != "healthy" || !slices.Equal(status.Behind, []string{"v1/configmaps"}) || status.Avoided != "" {
+						w.Errorf("the status is %+v", status)
+					}
+				})
 			})
-		})
+		}
 	}
 }
 

@@ -129,7 +129,7 @@ func (s *storm) beRefused(open []*watcher) {
 // restoreEtcd must end every watch, and with 410 each whose client would otherwise come back with its version.
 func (s *storm) restoreEtcd() {
 	// Only a version that a backend has sent on a built-in resource can prove a restore.
-	s.watch(ask{query: s.fromNow()}).wantLive(readLimit)
+	s.watch(ask{query: s.fromNow()}).wantLive(s.settleLimit())
 	s.Sleep(time.Second)
 	open, owed := s.stillOpen()
 	for _, c := range s.watchers {

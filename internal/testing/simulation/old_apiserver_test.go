@@ -12,6 +12,7 @@ import (
 )
 
 func ignoreStreamingLists(b *modelapi.Behavior) { b.IgnoresStreamingLists = true }
+func refuseStreamingLists(b *modelapi.Behavior) { b.NoStreamingLists = true }
 
 func TestWatchesLeaveAStuckCacheThatIgnoresStreamingLists(t *testing.T) {
 	for name, before := range map[string]time.Duration{"at the first barrier": time.Second, "at a later one": 30 * time.Second} {
@@ -24,12 +25,43 @@ func TestWatchesLeaveAStuckCacheThatIgnoresStreamingLists(t *testing.T) {
 				if worst := w.flow(3*time.Second, all); worst > 600*time.Millisecond {
 					w.Errorf("an event took %v", worst)
 				}
-				if w.nodes[1].Status().Blind == "" {
-					w.Error("the status does not say what kproxy cannot see")
-				}
 			})
 		})
 	}
+}
+
+func TestAStuckCacheIsScoutedWithTheWidestWatch(t *testing.T) {
+	for name, users := range map[string][]string{"of the same user": {"alice"}, "of other users": {"bob", "carol", "dave"}} {
+		t.Run(name, func(t *testing.T) {
+			kept(t, 2, func(w *world) {
+				w.changeAll(refuseStreamingLists)
+				w.nodes[1].SetDrained(true)
+				for _, user := range users {
+					w.watch(ask{user: user, Selector: modelapi.Selector{Name: "quiet"}, query: w.fromNow()})
+				}
+				wide := w.watch(ask{query: w.fromNow()})
+				w.nodes[1].SetDrained(false)
+				stickCache(w.nodes[0])
+				wide.wantLive(26 * time.Second)
+			})
+		})
+	}
+}
+
+// Such a peer's cache starts at a revision that the other's never reaches.
+func TestARestartedPeerMakesNoQuietCacheSeemStuck(t *testing.T) {
+	kept(t, 2, func(w *world) {
+		w.changeAll(ignoreStreamingLists)
+		only := w.watch(ask{query: w.fromNow()})
+		w.put("a")
+		w.putIn("leases", "unrelated")
+		w.others(only.node())[0].restart(time.Second, modelapi.Behavior{IgnoresStreamingLists: true})
+		w.Sleep(2 * time.Minute)
+		scouts := w.counter("kproxy_side_requests_total", `question="scout"`)
+		if scouts < 4 || scouts > 8 || w.Logged("fallen behind") != 0 {
+			w.Errorf("after %d scouts, a backend was blamed %d times", scouts, w.Logged("fallen behind"))
+		}
+	})
 }
 
 func TestARestoreIsNoticedByApiserversThatIgnoreStreamingLists(t *testing.T) {
