@@ -24,7 +24,12 @@ type shunning struct {
 // Trouble says why the request would be better off elsewhere than on b, which is in the given state, or returns "".
 // A stream leaves a living backend only for one in a better state.
 func (c *Call) Trouble(d Detour, b *cluster.Backend, state healthcheck.State) reason.Reason {
-	if state == healthcheck.Healthy || c.Best(d) >= min(state, healthcheck.Dead) || b.Excused() || b.Stalled() && !c.HasAlternative(d, b) {
+	if state == healthcheck.Healthy {
+		return ""
+	}
+	// A backend that the next attempt would pass over is no better place.
+	want := c.Want(d)
+	if c.Up.Best(&want.Scope) >= min(state, healthcheck.Dead) || b.Excused() || b.Stalled() && !c.HasAlternative(d, b) {
 		return ""
 	}
 	switch state {

@@ -160,6 +160,25 @@ func TestAGetIsHedgedAgainWhenItsHedgeIsLost(t *testing.T) {
 	})
 }
 
+func TestABackendThatHasFailedAReadIsNoCauseToLeaveTheOthers(t *testing.T) {
+	for _, recovers := range []int{1, 2} {
+		t.Run(fmt.Sprint("backend ", recovers, " recovers"), func(t *testing.T) {
+			started(t, 3, func(w *world) {
+				answer500(w.nodes[0])
+				for _, n := range w.nodes[1:] {
+					n.Freeze()
+				}
+				w.nodes[1].WantState("suspect")
+				w.nodes[2].WantState("suspect")
+				defer time.AfterFunc(time.Second, w.nodes[recovers].Restore).Stop()
+				if status, _, took := w.try(&ask{}, http.MethodGet, podsPath); status != http.StatusOK || took > 1500*time.Millisecond {
+					w.Errorf("got %d after %v", status, took)
+				}
+			})
+		})
+	}
+}
+
 func TestOneSlowProbeMovesNoWatchFromABackendThatTakesWrites(t *testing.T) {
 	kept(t, 2, func(w *world) {
 		all, bob := w.crowd(40, ask{}), w.homedOn(w.nodes[0], "bob")
