@@ -94,6 +94,7 @@ func (o *logOpening) Wake() {
 	case o.mayBeginLater(now) && (o.tries < maxOpeningTries || o.plain.Backend.Observed() != healthcheck.Healthy || o.plain.broke()):
 		// No other backend is at hand. A stall may yet pass, and to give up now would cost the log its moves for good.
 		o.due = max(o.due, now+troublePoll)
+		o.tendSecond(now)
 		o.call.WakeAt(now + troublePoll)
 	default:
 		o.passAsIs()
