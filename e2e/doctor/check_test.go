@@ -181,6 +181,24 @@ func TestEveryHeaderThatTheAPIServerBelievesMustBeListed(t *testing.T) {
 	wantPass(t, s.command(t), "No problem found")
 }
 
+func TestAUIDThatWouldBeDroppedIsNoted(t *testing.T) {
+	const flag = "--requestheader-uid-headers=X-Remote-Uid"
+	s := newSetUp(t)
+	harness.NeedMinor(t, s.cp, 33, "a UID in a certificate")
+	wantPass(t, s.command(t), flag)
+
+	server := s.cp.APIServers[1]
+	harness.Check(t, server.Restart(t.Context(), "--etcd-prefix=/uid", flag))
+	s.backends = fmt.Sprintf("%q", server.Address)
+	harness.Eventually(t, func(context.Context) error {
+		out, err := harness.Output(s.command(t))
+		if err == nil && (strings.Contains(out, flag) || strings.Contains(out, "cannot read which identity headers")) {
+			err = fmt.Errorf("with the flag, the check says:\n%s", out)
+		}
+		return err
+	})
+}
+
 func TestImpersonationWithTheShippedRole(t *testing.T) {
 	s := newSetUp(t)
 	s.identity = "mode: impersonate, " + s.withProxy(t, s.cp.PKI.CA.User("kproxy"))

@@ -42,6 +42,8 @@ type backend struct {
 	apis      []kube.APIVersion
 	whyNoAPIs string
 	tooOld    bool
+	// dropsUID means that it would read a UID from a certificate, but not from kproxy's header.
+	dropsUID bool
 }
 
 func (c *cluster) tlsConfig(pair *keyfile.Pair) *tls.Config {

@@ -66,6 +66,9 @@ func (d *doctor) checkCluster(ctx context.Context, cfg proxy.Cluster) []*section
 		whole.warn("the apiserver's metric apiserver_client_certificate_expiration_seconds does not see the clients that come through kproxy, so its alerts miss their certificates",
 			"alert on kproxy_client_certificate_expiry_timestamp_seconds too, as KproxyClientCertificateExpiring in deploy/monitoring/alerts.yaml does")
 	}
+	if slices.ContainsFunc(backends, func(b *backend) bool { return b.dropsUID }) {
+		whole.note("a UID in a client certificate is dropped; if yours have one, give the apiservers --requestheader-uid-headers=X-Remote-Uid")
+	}
 	return append(sections, whole, c.checkBypass(ctx, backends))
 }
 

@@ -12,6 +12,9 @@ import (
 	"github.com/kproxy/kproxy/internal/wire/stream"
 )
 
+// certificateUIDSince is the first minor version of Kubernetes that reads a user's UID from a client certificate.
+const certificateUIDSince = 33
+
 // checkTrust reports whether the apiserver believes kproxy about who is asking.
 func (b *backend) checkTrust(ctx context.Context, asProxy apicall.Caller, auth *identity.Authenticator) bool {
 	voucher := auth.Voucher()
@@ -35,6 +38,7 @@ func (b *backend) checkHeaderNames(ctx context.Context, reader apicall.Caller, a
 			"read the apiserver's log; it publishes them in the ConfigMap kube-system/extension-apiserver-authentication")
 		return
 	}
+	b.dropsUID = b.minor >= certificateUIDSince && len(believed.UID) == 0
 	for _, list := range []struct {
 		key   string
 		names []string

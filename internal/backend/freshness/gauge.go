@@ -30,7 +30,7 @@ type Lender struct {
 // Breadth orders watches by the writes that their rights let them see.
 type Breadth uint8
 
-// A label selector does not count, since no right depends on it.
+// A label selector does not count, since a scout leaves it out.
 const (
 	SomeFields Breadth = iota
 	OneNamespace
