@@ -44,8 +44,8 @@ type Asker interface {
 // Scout is an Asker that can also find writes which no watch has shown.
 type Scout interface {
 	Asker
-	// Scout returns a version that b's cache had not reached, although peer has a write that takes it there, or 0. It blocks.
-	Scout(ctx context.Context, b, peer *cluster.Backend) uint64
+	// Scout blocks. Its Yes has a version that b's cache had not reached, although peer has a write that takes it there.
+	Scout(ctx context.Context, b, peer *cluster.Backend) Answer
 }
 
 // AskFunc is an Asker.

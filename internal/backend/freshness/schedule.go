@@ -211,11 +211,12 @@ func (j *Judge) scoutLocked(g *Gauge, peer *cluster.Backend) {
 	}
 	widest, era := slices.MaxFunc(g.lenders.all, func(a, b Lender) int { return cmp.Compare(a.Breadth, b.Breadth) }), j.era
 	j.spawn(func() {
-		version := widest.Asker.Scout(j.ctx, g.backend, peer)
+		found := widest.Asker.Scout(j.ctx, g.backend, peer)
+		j.heard(g.resource, widest.Asker, found)
 		j.mu.Lock()
 		defer j.mu.Unlock()
-		if era == j.era && version > g.resource.highest {
-			g.resource.highest, j.active = version, time.Now()
+		if era == j.era && found.Version > g.resource.highest {
+			g.resource.highest, j.active = found.Version, time.Now()
 			j.rouse()
 		}
 	})

@@ -37,29 +37,25 @@ func (w *Watch) lender() freshness.Lender {
 	return l
 }
 
-// lendCursor reports false once the watch has ended.
-func (w *Watch) lendCursor() (cursor cursors.Cursor, open bool) {
-	w.feed.call.Do(func() { cursor, _ = w.cursor(w.feed.origin()) })
-	return cursor, cursor.Watch != nil
+// Ask implements freshness.Asker.
+func (w *Watch) Ask(ctx context.Context, b *cluster.Backend, version uint64) freshness.Answer {
+	return w.lendFor(b, func(c cursors.Cursor) freshness.Answer { return w.feed.call.Up.Refresher.Barrier(ctx, c, b, version) })
 }
 
 // Scout implements freshness.Scout.
-func (w *Watch) Scout(ctx context.Context, b, peer *cluster.Backend) uint64 {
-	cursor, open := w.lendCursor()
-	if !open {
-		return 0
-	}
-	return w.feed.call.Up.Refresher.Scout(ctx, cursor, b, peer)
+func (w *Watch) Scout(ctx context.Context, b, peer *cluster.Backend) freshness.Answer {
+	return w.lendFor(b, func(c cursors.Cursor) freshness.Answer { return w.feed.call.Up.Refresher.Scout(ctx, c, b, peer) })
 }
 
-// Ask implements freshness.Asker.
-func (w *Watch) Ask(ctx context.Context, b *cluster.Backend, version uint64) freshness.Answer {
+// lendFor has a question put to b in the watch's name, and notes a refusal.
+func (w *Watch) lendFor(b *cluster.Backend, question func(cursors.Cursor) freshness.Answer) freshness.Answer {
 	c := w.feed.call
-	cursor, open := w.lendCursor()
-	if !open {
+	var cursor cursors.Cursor
+	c.Do(func() { cursor, _ = w.cursor(w.feed.origin()) })
+	if cursor.Watch == nil {
 		return freshness.Answer{Outcome: freshness.Unsent}
 	}
-	answer := c.Up.Refresher.Barrier(ctx, cursor, b, version)
+	answer := question(cursor)
 	if answer.Outcome == freshness.Unsent && b == cursor.Backend {
 		answer.Outcome = freshness.Denied // Its certificate has expired, as a rule.
 	}

@@ -1,6 +1,7 @@
 package simulation
 
 import (
+	"io"
 	"net/http"
 	"slices"
 	"strings"
@@ -8,7 +9,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/kproxy/kproxy/internal/kube/watch"
 	"github.com/kproxy/kproxy/internal/testing/modelapi"
+	"github.com/kproxy/kproxy/internal/testing/proxytest"
+	"github.com/kproxy/kproxy/internal/testing/watchtest"
 )
 
 func ignoreStreamingLists(b *modelapi.Behavior) { b.IgnoresStreamingLists = true }
@@ -46,6 +50,69 @@ func TestAStuckCacheIsScoutedWithTheWidestWatch(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAUserWhoMayNotListIsNotTheOnlyScout(t *testing.T) {
+	kept(t, 2, func(w *world) {
+		w.changeAll(func(b *modelapi.Behavior) {
+			b.NoStreamingLists = true
+			b.Intercept = func(rw http.ResponseWriter, r *http.Request) bool {
+				refused := strings.HasSuffix(r.Header.Get("Authorization"), "bob") && !r.URL.Query().Has("watch")
+				if refused {
+					rw.WriteHeader(http.StatusForbidden)
+				}
+				return refused
+			}
+		})
+		w.nodes[1].SetDrained(true)
+		carol := w.newClient(proxytest.Caller{Cert: w.ClientCA.Client(w.T, "carol")}, h2)
+		narrow := w.watch(ask{user: "carol", client: carol, Selector: modelapi.Selector{Name: "sign-of-life"}, query: w.fromNow()})
+		w.watch(ask{user: "bob", bearer: true, client: w.newClient(proxytest.Caller{Cleartext: true}, h2), query: w.fromNow()})
+		w.nodes[1].SetDrained(false)
+		w.Sleep(30 * time.Second)
+		stickCache(w.nodes[0])
+		narrow.wantLive(26 * time.Second)
+	})
+}
+
+func TestACacheThatStuckBeforeAPeersHistoryIsFound(t *testing.T) {
+	kept(t, 2, func(w *world) {
+		w.changeAll(func(b *modelapi.Behavior) { b.NoStreamingLists, b.History = true, 2 })
+		stickCache(w.nodes[0])
+		w.flow(time.Second, nil)
+		w.nodes[1].SetDrained(true)
+		w.watch(ask{query: w.fromNow()}).unchecked = true
+		w.nodes[1].SetDrained(false)
+		w.flow(26*time.Second, nil)
+		if w.Logged("fallen behind") == 0 {
+			w.Error("it was not found")
+		}
+	})
+}
+
+// This peer has not been restarted after a restore of etcd, so it has writes that etcd has lost.
+func TestAPeerThatIsAheadOfEtcdIsNoWitnessOfAMissedWrite(t *testing.T) {
+	kept(t, 2, func(w *world) {
+		w.changeAll(ignoreStreamingLists)
+		only := w.watch(ask{query: w.fromNow()})
+		w.put("a")
+		w.Sleep(5 * time.Second)
+		plain := func(r *http.Request) bool {
+			return isQuestion(r) && (!r.URL.Query().Has("watch") || !r.URL.Query().Has("resourceVersionMatch"))
+		}
+		divert(w.others(only.node())[0], plain, func(rw http.ResponseWriter, r *http.Request) {
+			rw.Header().Set("Content-Type", "application/json")
+			if r.URL.Query().Has("watch") {
+				_, _ = rw.Write(watchtest.Encode(watch.JSON, watchtest.Spec{Type: watch.Added, Version: "1000"}))
+				return
+			}
+			_, _ = io.WriteString(rw, `{"kind":"List","metadata":{"resourceVersion":"1000"},"items":[]}`)
+		})
+		w.Sleep(time.Minute)
+		if w.Logged("fallen behind") != 0 {
+			w.Error("the backend that is right was blamed")
+		}
+	})
 }
 
 // Such a peer's cache starts at a revision that the other's never reaches.
