@@ -7,13 +7,11 @@ import (
 	"net/http"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/kproxy/kproxy/healthcheck"
 	"github.com/kproxy/kproxy/internal/backend/cluster"
 	"github.com/kproxy/kproxy/internal/kube"
 	"github.com/kproxy/kproxy/internal/kube/watch"
-	"github.com/kproxy/kproxy/internal/support/chore"
 )
 
 // acquire reports whether it has taken one of the semaphore's places before ctx ended.
@@ -26,12 +24,19 @@ func acquire(ctx context.Context, semaphore chan<- struct{}) bool {
 	}
 }
 
+// preparation is how one has gone.
+type preparation struct {
+	// floor is a version from which cursors need no more of it, or 0.
+	floor uint64
+	// again means that it has to be repeated, and overtaken that this must not wait, since watches have moved meanwhile.
+	again, overtaken bool
+}
+
 // prepare makes the cursors of one resource acceptable to every backend.
-// It returns a version from which cursors need no more of that, or 0, and whether it has to be repeated.
-func (r *Refresher) prepare(api kube.API, seen []sighting) (floor uint64, again bool) {
+func (r *Refresher) prepare(api kube.API, seen []sighting) (p preparation) {
 	slices.SortFunc(seen, func(a, b sighting) int { return cmp.Compare(a.version, b.version) })
 	if !acquire(r.ctx, r.workers) {
-		return 0, false
+		return p
 	}
 	defer func() { <-r.workers }()
 	var steps sync.WaitGroup
@@ -39,35 +44,15 @@ func (r *Refresher) prepare(api kube.API, seen []sighting) (floor uint64, again 
 	steps.Go(r.confined(func() { r.compareWithEtcd(api, seen) }))
 
 	// A suspect backend gets no offer, and does not join when the suspicion ends.
-	again = slices.ContainsFunc(r.Cluster.Backends(), func(b *cluster.Backend) bool { return b.State() == healthcheck.Suspect })
+	p.again = slices.ContainsFunc(r.Cluster.Backends(), func(b *cluster.Backend) bool { return b.State() == healthcheck.Suspect })
 	accepted, refused := r.offer(api, seen)
-	if !refused {
+	if refused {
+		p.floor, p.overtaken = r.raiseAll(api, seen)
+	} else {
+		p.floor = accepted
 		r.noteRefusals(api, 0)
-		return accepted, again
 	}
-	byBackend := map[*cluster.Backend][]sighting{}
-	for _, s := range seen {
-		byBackend[s.backend] = append(byBackend[s.backend], s)
-	}
-	for b, served := range byBackend {
-		revision := r.pushCache(api, b, served)
-		if revision == 0 {
-			r.Cluster.Log.Debug("cannot keep watches movable", "backend", b.Address, "resource", api.String())
-		} else if floor == 0 || revision < floor {
-			floor = revision
-		}
-		r.noteRefusals(api, floor)
-		for _, s := range served {
-			if s.version >= revision || !acquire(r.ctx, r.sides) {
-				break
-			}
-			steps.Go(r.confined(func() {
-				defer func() { <-r.sides }()
-				r.refresh(s.watch, revision)
-			}))
-		}
-	}
-	return floor, again
+	return p
 }
 
 // offer gives each backend the oldest cursor that it does not serve itself, which also starts its cache of a
@@ -104,30 +89,4 @@ func (r *Refresher) offer(api kube.API, seen []sighting) (accepted uint64, refus
 	}
 	offers.Wait()
 	return accepted, refused
-}
-
-// refresh watches what w does, from its cursor. If a bookmark comes first, nothing matched up to there.
-func (r *Refresher) refresh(w Watch, revision uint64) {
-	// After a LIST, an apiserver before 1.31 catches up only at etcd's next progress notice.
-	for deadline := time.Now().Add(stepTimeout); time.Now().Before(deadline); {
-		c, ok := w.Cursor()
-		if !ok || c.Version >= revision {
-			return
-		}
-		result := r.withAnyOf(r.ctx, only(c), c.Backend, func(c Cursor) sideRequest {
-			return sideRequest{target: c.sideTarget(), wait: sideTimeout + time.Second}
-		})
-		switch {
-		case result.event.Size > 0 && result.event.Type == watch.Bookmark:
-			w.Raise(c.Version, result.event.Version)
-			if result.event.Version > c.Version {
-				r.Cluster.Meter.CursorRaised()
-			}
-		case result.event.Size > 0 || result.status != http.StatusOK:
-			return
-		}
-		if result.event.Version >= revision || !chore.Sleep(r.ctx, time.Second) {
-			return
-		}
-	}
 }

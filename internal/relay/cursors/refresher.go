@@ -210,24 +210,27 @@ func (r *Refresher) prepareAll(due map[kube.API]*resource) {
 	found := confine.Run(r.Cluster.Log, jobName, func() { seen = r.survey(due) })
 	for api, state := range due {
 		r.running.Go(func() {
-			var floor uint64
-			var again bool
+			var p preparation
 			finished := found && confine.Run(r.Cluster.Log, jobName, func() {
 				if r.Enabled() && len(seen[api]) > 0 {
-					floor, again = r.prepare(api, seen[api])
+					p = r.prepare(api, seen[api])
 					r.Cluster.Meter.Prepared()
 				}
 			})
-			r.notePrepared(api, state, len(seen[api]) > 0, floor, again || !finished)
+			p.again = p.again || !finished
+			r.notePrepared(api, state, len(seen[api]) > 0, p)
 		})
 	}
 }
 
-func (r *Refresher) notePrepared(api kube.API, state *resource, watched bool, floor uint64, again bool) {
+func (r *Refresher) notePrepared(api kube.API, state *resource, watched bool, p preparation) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	state.busy, state.floor = false, cmp.Or(floor, state.floor)
-	if again || state.missed != 0 && (!watched || state.missed < state.floor) {
+	state.busy, state.floor = false, cmp.Or(p.floor, state.floor)
+	if p.overtaken {
+		state.prepared = time.Time{}
+	}
+	if p.again || p.overtaken || state.missed != 0 && (!watched || state.missed < state.floor) {
 		r.scheduleLocked(state)
 	}
 	if !watched && !state.due {

@@ -52,6 +52,40 @@ func TestQuietWatchesSurviveARollingRestart(t *testing.T) {
 	}
 }
 
+// A Deployment stops an old apiserver as soon as a new one is ready, and so in the middle of the preparation for that one.
+func TestAQuietWatchSurvivesARolloutThatSurges(t *testing.T) {
+	for name, stop := range map[string]func(*node){
+		"drained":     func(n *node) { n.SetDrained(true) },
+		"stopping":    func(n *node) { beginShutdown(n); n.SetDrained(true) },
+		"killed":      func(n *node) { n.Kill(); n.SetDrained(true) },
+		"unreachable": func(n *node) { n.BlackHole(); n.SetDrained(true) },
+	} {
+		for overlap := time.Duration(0); overlap <= 400*time.Millisecond; overlap += 100 * time.Millisecond {
+			t.Run(fmt.Sprint(name, " after ", overlap), func(t *testing.T) {
+				kept(t, 3, func(w *world) {
+					slow := modelapi.Behavior{Delay: 60 * time.Millisecond}
+					w.changeAll(func(b *modelapi.Behavior) { *b = slow })
+					fresh := w.nodes[2]
+					fresh.Kill()
+					fresh.WantState("dead")
+					c := w.watch(ask{query: w.fromNow()})
+					first := c.node()
+					second := w.others(first)[0]
+					w.Sleep(5 * time.Second)
+
+					w.outdate(fresh, slow)
+					fresh.WantState("healthy")
+					w.Sleep(overlap)
+					stop(first)
+					w.Sleep(3 * time.Second)
+					second.Kill()
+					c.wantLive(time.Second)
+				})
+			})
+		}
+	}
+}
+
 func TestOnlyTheCursorRefresherSavesAQuietOrCustomResource(t *testing.T) {
 	for _, resource := range []string{secrets, widgets} {
 		for _, keep := range []bool{true, false} {
