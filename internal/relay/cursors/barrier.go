@@ -123,12 +123,12 @@ func (r *Refresher) Get(ctx context.Context, l Lender, b *cluster.Backend, targe
 	return freshness.Answer{Outcome: outcome}
 }
 
-// pushCache brings a backend's cache up to etcd's present revision, and returns that, or 0.
+// pushCache brings a backend's cache up to etcd's present revision, which is the answer's version.
 // Without it, the bookmarks of a quiet resource would repeat an old version.
-func (r *Refresher) pushCache(ctx context.Context, api kube.API, b *cluster.Backend, lenders []sighting) uint64 {
+func (r *Refresher) pushCache(ctx context.Context, api kube.API, b *cluster.Backend, lenders []sighting) freshness.Answer {
 	answer, _ := r.barrier(api, b, 0, func(plan func(Cursor) sideRequest) sideResult {
 		return r.withAnyOf(ctx, cursorsOf(lenders, nil), b, plan)
 	})
 	r.Cluster.Meter.SideRequest("push", answer.Outcome.String())
-	return answer.Version
+	return answer
 }

@@ -52,7 +52,7 @@ func (r *Refresher) compareWithEtcd(api kube.API, seen []sighting) {
 		if b != newest && (!question.Stragglers || !slices.ContainsFunc(seen, serves)) {
 			continue
 		}
-		present := r.pushCache(r.ctx, api, b, seen[max(len(seen)-maxLenders, 0):])
+		present := r.pushCache(r.ctx, api, b, seen[max(len(seen)-maxLenders, 0):]).Version
 		if r.Versions.Settle(question, present) {
 			r.Cluster.Log.Warn("etcd has been restored, or the backend belongs to another cluster; ending all watches, so that clients list again",
 				"backend", b.Address, "resource", api.String(), "version", present)

@@ -43,16 +43,22 @@ func (r *Refresher) prepare(api kube.API, seen []sighting) (p preparation) {
 	defer steps.Wait()
 	steps.Go(r.confined(func() { r.compareWithEtcd(api, seen) }))
 
-	// A suspect backend gets no offer, and does not join when the suspicion ends.
-	p.again = slices.ContainsFunc(r.Cluster.Backends(), func(b *cluster.Backend) bool { return b.State() == healthcheck.Suspect })
+	// A suspect backend gets no offer, or has it withdrawn, and does not join when the suspicion ends.
+	suspects := r.anySuspect()
 	accepted, refused := r.offer(api, seen)
+	suspects = suspects || r.anySuspect()
 	if refused {
-		p.floor, p.overtaken = r.raiseAll(api, seen)
+		p = r.raiseAll(api, seen)
 	} else {
 		p.floor = accepted
 		r.noteRefusals(api, 0)
 	}
+	p.again = p.again || suspects
 	return p
+}
+
+func (r *Refresher) anySuspect() bool {
+	return slices.ContainsFunc(r.Cluster.Backends(), func(b *cluster.Backend) bool { return b.State() == healthcheck.Suspect })
 }
 
 // offer gives each backend the oldest cursor that it does not serve itself, which also starts its cache of a
@@ -70,7 +76,10 @@ func (r *Refresher) offer(api kube.API, seen []sighting) (accepted uint64, refus
 			var offered uint64
 			var result sideResult
 			r.confined(func() {
-				result = r.withAnyOf(r.ctx, cursorsOf(seen[oldest:], b), b, func(c Cursor) sideRequest {
+				// A backend that stops must not keep the watches on the others waiting.
+				ctx, cancel := r.Cluster.WhileBest(r.ctx, b)
+				defer cancel()
+				result = r.withAnyOf(ctx, cursorsOf(seen[oldest:], b), b, func(c Cursor) sideRequest {
 					offered = c.Version
 					return sideRequest{target: c.sideTarget(), wait: watch.RefusalTime}
 				})

@@ -61,29 +61,56 @@ func TestAQuietWatchSurvivesARolloutThatSurges(t *testing.T) {
 		"unreachable": func(n *node) { n.BlackHole(); n.SetDrained(true) },
 	} {
 		for overlap := time.Duration(0); overlap <= 400*time.Millisecond; overlap += 100 * time.Millisecond {
-			t.Run(fmt.Sprint(name, " after ", overlap), func(t *testing.T) {
-				kept(t, 3, func(w *world) {
-					slow := modelapi.Behavior{Delay: 60 * time.Millisecond}
-					w.changeAll(func(b *modelapi.Behavior) { *b = slow })
-					fresh := w.nodes[2]
-					fresh.Kill()
-					fresh.WantState("dead")
-					c := w.watch(ask{query: w.fromNow()})
-					first := c.node()
-					second := w.others(first)[0]
-					w.Sleep(5 * time.Second)
+			for _, which := range []string{"its own", "the other"} {
+				t.Run(fmt.Sprint(which, " is ", name, " after ", overlap), func(t *testing.T) {
+					kept(t, 3, func(w *world) {
+						slow := modelapi.Behavior{Delay: 60 * time.Millisecond}
+						w.changeAll(func(b *modelapi.Behavior) { *b = slow })
+						fresh := w.nodes[2]
+						fresh.Kill()
+						fresh.WantState("dead")
+						c := w.watch(ask{query: w.fromNow()})
+						first, second := c.node(), w.others(c.node())[0]
+						if which == "the other" {
+							first, second = second, first
+						}
+						w.Sleep(5 * time.Second)
 
-					w.outdate(fresh, slow)
-					fresh.WantState("healthy")
-					w.Sleep(overlap)
-					stop(first)
-					w.Sleep(3 * time.Second)
-					second.Kill()
-					c.wantLive(time.Second)
+						w.outdate(fresh, slow)
+						fresh.WantState("healthy")
+						w.Sleep(overlap)
+						stop(first)
+						w.Sleep(3 * time.Second)
+						second.Kill()
+						c.wantLive(time.Second)
+					})
 				})
-			})
+			}
 		}
 	}
+}
+
+func TestWatchersWhoMayNotListAreNotPreparedAgainAndAgain(t *testing.T) {
+	kept(t, 2, func(w *world) {
+		old := w.fromNow()
+		w.nodes[1].Kill()
+		w.nodes[1].WantState("dead")
+		w.watch(ask{query: old})
+		w.outdate(w.nodes[1], modelapi.Behavior{})
+		w.changeAll(refuseStreamingLists)
+		for _, n := range w.nodes {
+			divert(n, func(r *http.Request) bool { return !r.URL.Query().Has("watch") }, answer(http.StatusForbidden))
+		}
+		w.Sleep(10 * time.Second)
+		before := w.counter("kproxy_cursor_preparations_total")
+		for range 10 {
+			w.watch(ask{query: w.fromNow()})
+			w.Sleep(3 * time.Second)
+		}
+		if after := w.counter("kproxy_cursor_preparations_total"); before == 0 || after != before {
+			w.Errorf("the preparations rose from %d to %d", before, after)
+		}
+	})
 }
 
 func TestOnlyTheCursorRefresherSavesAQuietOrCustomResource(t *testing.T) {
