@@ -31,10 +31,10 @@ func (l levels) String() string {
 const heapRoom = 256 << 10
 
 // exceeds leaves out each pooled connection's goroutine and descriptor, since their number follows the
-// latest load.
+// latest load. One more goroutine remembers for five minutes which backends have been in doubt.
 func (l levels) exceeds(start levels) bool {
 	more := l.pooled - start.pooled
-	return l.goroutines > start.goroutines+more || l.descriptors > start.descriptors+more ||
+	return l.goroutines > start.goroutines+more+1 || l.descriptors > start.descriptors+more ||
 		l.buffered > start.buffered || l.heap > start.heap+heapRoom
 }
 

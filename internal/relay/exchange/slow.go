@@ -35,12 +35,13 @@ const (
 // Slow implements call.Driver.
 func (x *exchange) Slow(a *call.Attempt) {
 	c := x.call
-	if x.phase != sent || c.Kind != cluster.Request || c.Proxied || x.upload.open || x.slowness != prompt {
+	if x.phase != sent || c.Kind > cluster.Watch || c.Proxied || x.upload.open || x.slowness != prompt {
 		return
 	}
 	x.slowness = noticed
 	info := c.Grant.Request()
-	if info.Verb != "list" && info.Verb != "deletecollection" {
+	// These take their time on a healthy backend too.
+	if info.Verb != "list" && info.Verb != "deletecollection" && !c.Watch {
 		c.Suspect(a.Backend)
 	}
 	x.mayHedge = x.spendOnSlowGet(a)

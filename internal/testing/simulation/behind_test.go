@@ -118,6 +118,30 @@ func TestAStuckCacheIsFoundWithoutAWatchOnAPeer(t *testing.T) {
 	}
 }
 
+// An apiserver reads etcd before it answers a watch without a version, and no other request may be there to show the stall.
+func TestANewWatchLeavesABackendThatNeverBeginsIt(t *testing.T) {
+	for _, others := range []int{0, 1} {
+		t.Run(fmt.Sprint(others, " other watches"), func(t *testing.T) {
+			kept(t, 2, func(w *world) {
+				w.nodes[0].SetDrained(true)
+				w.crowd(others, ask{})
+				w.nodes[0].SetDrained(false)
+				divert(w.nodes[0], func(r *http.Request) bool { return strings.Contains(r.URL.Path, configMaps) }, neverAnswer)
+				all := []*watcher{w.open(ask{}), w.open(ask{})}
+				w.Sleep(3 * time.Second)
+				if len(w.nodes[0].model().Requests()) == 0 {
+					w.Fatal("no watch met the stall")
+				}
+				for _, c := range all {
+					if status := c.look().status; status != http.StatusOK {
+						w.Errorf("%v has status %d", c, status)
+					}
+				}
+			})
+		})
+	}
+}
+
 func TestOnlyTheResourceThatIsBehindIsTakenAway(t *testing.T) {
 	kept(t, 2, func(w *world) {
 		a := w.nodes[0]
